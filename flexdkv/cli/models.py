@@ -1,0 +1,40 @@
+"""Loading the model that a command names."""
+
+import os
+from enum import StrEnum
+from typing import Annotated, Any
+
+import typer
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+class Dtype(StrEnum):
+    auto = "auto"
+    float32 = "float32"
+    bfloat16 = "bfloat16"
+    float16 = "float16"
+
+
+DtypeOption = Annotated[Dtype, typer.Option(help="Weight precision; auto is the checkpoint's own.")]
+DeviceOption = Annotated[
+    str | None, typer.Option(help="Such as cpu or cuda:1. Default: a GPU if there is one.")
+]
+
+
+def load_model(name: str, dtype: Dtype = Dtype.auto, device: str | None = None) -> tuple[Any, Any]:
+    """The model and its tokenizer. Under torchrun, each process takes its own GPU."""
+    import torch
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+    from transformers.utils import logging
+
+    logging.set_verbosity_error()
+    if device is None:
+        device = f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if torch.cuda.is_available() else "cpu"
+    try:
+        torch.empty(0, device=device)
+    except (RuntimeError, AssertionError) as error:
+        raise ValueError(f"cannot use the device {device!r}: {str(error).splitlines()[0]}") from None
+    tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    model: Any = AutoModelForCausalLM.from_pretrained(name, dtype=dtype.value, trust_remote_code=False)
+    return model.to(device), tokenizer

@@ -1,0 +1,110 @@
+"""Routes a model's attention calls to a function of ours, through transformers' `AttentionInterface`.
+
+The function arrives as a keyword argument of the forward call, so no request state lives on the model,
+and a call without it runs the model's own attention.
+"""
+
+import copy
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+from flexdkv.pool.dense import Scoring
+
+# (attention module, q [B, Hq, T, D], k and v [B, Hkv, T, D], scoring) -> [B, Hq, T, D]
+Attend = Callable[[Any, Tensor, Tensor, Tensor, Scoring], Tensor]
+
+_NAME = "flexdkv"
+_UNSUPPORTED_INPUTS = {"s_aux": "learned attention sinks", "position_bias": "a position bias"}
+
+
+def find_decoder(model: nn.Module) -> Any:
+    """The text decoder: the module that holds the stack of layers."""
+    decoder = model.get_decoder() if hasattr(model, "get_decoder") else None  # type: ignore[operator]
+    layers = getattr(decoder, "layers", None)
+    if not layers or not all(hasattr(getattr(layer, "self_attn", None), "config") for layer in layers):
+        raise ValueError(
+            f"{type(model).__name__} is not supported: flexdkv needs a transformers decoder in which every "
+            "layer has self-attention (`layers[i].self_attn`)"
+        )
+    return decoder
+
+
+def no_mask(device: torch.device) -> Tensor:
+    """Stands in for the attention mask: transformers builds none when given a 4-D one."""
+    return torch.empty(1, 1, 0, 0, dtype=torch.bool, device=device)
+
+
+def route(decoder: Any) -> None:
+    """Point the attention modules, and nothing else that shares their config, at `_attention`."""
+    AttentionInterface.register(_NAME, _attention)
+    stock = decoder.layers[0].self_attn.config
+    config = copy.copy(stock)
+    config._attn_implementation_internal = _NAME
+    config.flexdkv_stock = stock
+    for layer in decoder.layers:
+        layer.self_attn.config = config
+
+
+def unroute(decoder: Any) -> None:
+    for layer in decoder.layers:
+        layer.self_attn.config = layer.self_attn.config.flexdkv_stock
+
+
+@contextmanager
+def routed(decoder: Any) -> Iterator[None]:
+    if hasattr(decoder.layers[0].self_attn.config, "flexdkv_stock"):
+        yield
+        return
+    route(decoder)
+    try:
+        yield
+    finally:
+        unroute(decoder)
+
+
+def run_decoder(
+    model: nn.Module, input_ids: Tensor, attend: Attend, position_ids: Tensor | None = None
+) -> Tensor:
+    """The final hidden states [B, T, hidden] with `attend` as every layer's attention, and no cache or mask.
+
+    `attend` finds its layer as `module.layer_idx`. The model may be patched or not.
+    """
+    decoder = find_decoder(model)
+    with routed(decoder):
+        return decoder(
+            input_ids=input_ids,
+            position_ids=position_ids,
+            attention_mask=no_mask(input_ids.device),
+            use_cache=False,
+            flexdkv_attend=attend,
+        ).last_hidden_state
+
+
+def _attention(
+    module: Any,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    attention_mask: Any,
+    flexdkv_attend: Attend | None = None,
+    **kwargs: Any,
+) -> tuple[Tensor, Tensor | None]:
+    if flexdkv_attend is None:
+        eager = sys.modules[type(module).__module__].eager_attention_forward
+        stock = ALL_ATTENTION_FUNCTIONS.get_interface(module.config.flexdkv_stock._attn_implementation, eager)
+        return stock(module, q, k, v, attention_mask, **kwargs)
+    for name, meaning in _UNSUPPORTED_INPUTS.items():
+        if kwargs.get(name) is not None:
+            raise ValueError(f"{type(module).__name__} is not supported: its attention needs {meaning}")
+    if attention_mask is not None and attention_mask.numel():
+        raise ValueError(f"{type(module).__name__} is not supported: it builds an attention mask of its own")
+    scale = kwargs.get("scaling") or q.shape[-1] ** -0.5
+    scoring = Scoring(scale, kwargs.get("softcap"), kwargs.get("sliding_window"))
+    return flexdkv_attend(module, q, k, v, scoring).transpose(1, 2), None

@@ -1,0 +1,1 @@
+"""Learning a pattern for a model."""

@@ -1,0 +1,5 @@
+"""Patterns: the retention rule, and where patterns come from."""
+
+from flexdkv.pattern.rule import Pattern
+
+__all__ = ["Pattern"]

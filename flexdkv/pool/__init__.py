@@ -1,0 +1,1 @@
+"""The packed pool: layout, packing and attention. Knows tensors only."""

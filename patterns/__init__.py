@@ -1,0 +1,1 @@
+"""The shipped patterns, installed as `flexdkv.shipped`."""
