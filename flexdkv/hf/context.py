@@ -1,0 +1,25 @@
+"""A context's dense keys and values, computed once for learning or for comparing patterns."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from flexdkv.hf.routing import run_decoder
+from flexdkv.pool.dense import Scoring, blocked_attention, causal_attention
+
+Context = list[tuple[Tensor, Tensor]]  # per layer: rotated keys and values, each [B, Hkv, T, D]
+
+
+@torch.no_grad()
+def record_context(model: nn.Module, input_ids: Tensor) -> Context:
+    """Prefill unpadded `input_ids` densely. Attention is causal, so a prefix of the result is a context too."""
+    context: Context = []
+
+    def record(module: Any, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
+        context.append((k.contiguous(), v.contiguous()))
+        by_products = not q.is_cuda and q.dtype == torch.bfloat16
+        return (blocked_attention if by_products else causal_attention)(q, k, v, scoring)
+
+    run_decoder(model, input_ids, record)
+    return context
