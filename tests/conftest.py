@@ -1,0 +1,15 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, max_examples=25, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def device():
+    """Where the property tests run; the GPU job sets FLEXDKV_TEST_DEVICE=cuda."""
+    return os.environ.get("FLEXDKV_TEST_DEVICE", "cpu")
