@@ -3,6 +3,8 @@
 import typer
 
 from flexdkv.cli.console import console
+from flexdkv.cli.convert import convert
+from flexdkv.cli.show import show
 
 app = typer.Typer(
     help="Smaller KV caches and faster decoding for transformers models.",
@@ -10,6 +12,8 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+app.command()(show)
+app.command()(convert)
 
 
 def main() -> None:

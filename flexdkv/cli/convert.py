@@ -1,0 +1,39 @@
+"""`flexdkv convert`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from flexdkv.cli import formats
+
+
+def convert(
+    source: formats.Source,
+    out: Annotated[Path, typer.Argument(help="The .safetensors file to write.")],
+    keep: formats.Keep = None,
+    push: Annotated[str | None, typer.Option(help="Also upload it to this Hub repository.")] = None,
+    kv_heads: formats.KvHeads = None,
+    sparsity: formats.Sparsity = None,
+    ratio: formats.Ratio = None,
+    length: formats.Length = None,
+    sink: formats.Sink = None,
+    recent: formats.Recent = None,
+) -> None:
+    """Save a Distance-KV, DuoAttention, MoA or KVzip file as a flexdkv pattern."""
+    if out.suffix != ".safetensors":  # which also keeps it from replacing the published file
+        raise ValueError(f"the output must be a .safetensors file, not {out}")
+    pattern = formats.open_pattern(
+        source,
+        keep,
+        kv_heads=kv_heads,
+        sparsity=sparsity,
+        ratio=ratio,
+        length=length,
+        sink=sink,
+        recent=recent,
+    )
+    pattern.save(out)
+    print(f"{out}: {pattern}")
+    if push is not None:
+        print(pattern.push_to_hub(push))

@@ -1,0 +1,52 @@
+from dataclasses import replace
+
+import pytest
+import torch
+from matplotlib.image import imread
+from tiny import random_pattern
+from typer.testing import CliRunner
+
+from flexdkv import Pattern
+from flexdkv.architecture import Architecture
+from flexdkv.cli import app
+from flexdkv.pattern.pictures import retention_figure
+
+
+def run(*arguments):
+    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False).stdout
+
+
+def test_convert_writes_a_file_that_serves_other_budgets(tmp_path):
+    table, out = tmp_path / "heads.tsv", tmp_path / "duo.safetensors"
+    table.write_text("0.9\t0.1\n0.4\t1.0\n")
+    run("convert", table, out, "--sparsity", 0.75, "--sink", 64)
+    pattern = Pattern.load(out)
+    assert (pattern.sink, pattern.bits.flatten().tolist()) == (64, [False, False, False, True])
+    assert pattern.at(0.8).bits.flatten().tolist() == [True, False, True, True]
+    with pytest.raises(ValueError, match=r"must be a \.safetensors file"):
+        run("convert", table, table)
+
+
+def test_show_gives_cache_sizes_and_leaves_text_as_text(tmp_path):
+    name = r"[bold]$\broken{$"
+    pattern = Pattern(
+        torch.tensor([[[1, 0], [0, 0]]]),
+        *(1024, 1024, 1024),
+        retrieval=torch.rand(1, 4, 2),
+        architecture=Architecture("llama", 4, 2, 256, (None,)),
+        info={"model": name, "held_out": [{"keep": 0.25, "accuracy": 0.5}]},
+    )
+    pattern.save(tmp_path / "p.safetensors")
+    text = run("show", tmp_path / "p.safetensors", "--tokens", 4096, "--pictures", tmp_path / "new")
+    lines = [line.split() for line in text.splitlines()]
+    assert ["4,096", "8.0", "5.0", "62.5%"] in lines  # 1 KiB a token and head
+    assert ["model", name] in lines
+    assert ["0.250", "0.500"] in lines
+    for picture in ("pattern.png", "retrieval.png"):
+        assert imread(tmp_path / "new" / picture).std() > 0
+
+
+def test_the_map_has_a_row_per_head_and_the_nearest_token_first():
+    pattern = replace(random_pattern(), sink=0)
+    drawn = retention_figure(pattern, "tiny", 100).axes[0].images[0].get_array()
+    assert (drawn == pattern.token_mask(100).flatten(0, 1).flip(-1).numpy()).all()
