@@ -107,4 +107,5 @@ def _attention(
         raise ValueError(f"{type(module).__name__} is not supported: it builds an attention mask of its own")
     scale = kwargs.get("scaling") or q.shape[-1] ** -0.5
     scoring = Scoring(scale, kwargs.get("softcap"), kwargs.get("sliding_window"))
+    q, k = q.to(v.dtype), k.to(v.dtype)  # under autocast, the rotation widens them
     return flexdkv_attend(module, q, k, v, scoring).transpose(1, 2), None

@@ -60,3 +60,18 @@ def input_device(model: Any) -> torch.device:
     """Where token ids go. Offloaded weights sit on the meta device and take their input from the CPU."""
     device = model.get_input_embeddings().weight.device
     return torch.device("cpu") if device.type == "meta" else device
+
+
+def local_heads(model: nn.Module, architecture: Architecture, count: int) -> range:
+    """The `count` KV heads that this process holds: all of them, unless the model is tensor parallel."""
+    if count == architecture.kv_heads:
+        return range(count)
+    weights: Any = find_decoder(model).layers[0].self_attn.parameters()
+    rank = next(x.device_mesh for x in weights if hasattr(x, "device_mesh")).get_local_rank()
+    return range(rank * count, (rank + 1) * count)
+
+
+def is_wrapped(model: nn.Module) -> bool:
+    """Whether `device_map` or tensor parallelism runs code around the layers' modules."""
+    modules = find_decoder(model).layers.modules()
+    return any(hasattr(module, "_hf_hook") or getattr(module, "_is_hooked", False) for module in modules)

@@ -1,0 +1,86 @@
+"""The saved form of a PackedCache."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from flexdkv.files import PathLike, read_tensors, write_tensors
+from flexdkv.hf.origin import Origin
+from flexdkv.pool.codec import SLOT_CODECS
+from flexdkv.pool.layout import Layout
+from flexdkv.pool.storage import BLOCK, NO_BLOCK, Pool
+
+FORMAT_VERSION = 1
+
+
+class Contents(NamedTuple):
+    origin: Origin
+    layouts: list[Layout]
+    positions: np.ndarray
+    seen: int
+    floor: int
+    real: Tensor | None
+
+
+def write_cache(path: PathLike, contents: Contents) -> None:
+    tensors = {"positions": torch.from_numpy(contents.positions)}
+    if contents.real is not None:
+        tensors["real"] = contents.real
+    layers = []
+    for index, layout in enumerate(contents.layouts):
+        pages, blocks = layout.own_pages(contents.positions)
+        named = {f"page{number}": page.cpu() for number, page in enumerate(pages)}
+        named |= {"blocks": torch.from_numpy(blocks), "dropped": torch.from_numpy(layout.dropped)}
+        named["constants"] = layout.constants
+        tensors |= {f"{index}.{name}": tensor for name, tensor in named.items()}
+        layers.append({"codec": layout.codec.name, "pages": len(pages)})
+    header = {"origin": contents.origin.to_json(), "seen": contents.seen, "floor": contents.floor, "layers": layers}
+    write_tensors(path, "cache", FORMAT_VERSION, tensors, header)
+
+
+def read_cache(path: PathLike) -> Contents:
+    tensors, header = read_tensors(path, "cache", FORMAT_VERSION)
+    try:
+        origin = Origin.from_json(header["origin"])
+        positions, real = tensors["positions"].numpy(), tensors.get("real")
+        _require(positions.ndim == 1 and len(positions) > 0 and positions.dtype == np.int64, "positions")
+        _require(0 <= header["floor"] <= header["seen"] < 2**30, "token counts")
+        _require(((positions >= 0) & (positions <= header["seen"])).all(), "positions")
+        _require(real is None or (real.ndim == 2 and len(real) == len(positions)), "padding mask")
+        layouts = [
+            _read_layer(tensors, index, layer, window, origin, positions)
+            for index, (layer, window) in enumerate(zip(header["layers"], origin.architecture.windows, strict=True))
+        ]
+    except (KeyError, IndexError, TypeError, ValueError, RuntimeError) as error:
+        raise ValueError(f"{path} is not a valid cache: {type(error).__name__}: {error}") from None
+    return Contents(origin, layouts, positions, header["seen"], header["floor"], real)
+
+
+def _read_layer(
+    tensors: dict[str, Tensor], index: int, layer: dict[str, Any], window: int | None, origin: Origin, positions: np.ndarray
+) -> Layout:
+    """Kernels index memory by these lists unchecked, so everything is checked here."""
+    codec = SLOT_CODECS[layer["codec"]]
+    pages = tuple(tensors[f"{index}.page{number}"] for number in range(layer["pages"]))
+    blocks, dropped = (tensors[f"{index}.{name}"].numpy() for name in ("blocks", "dropped"))
+    constants = tensors[f"{index}.constants"]
+    rows, size = len(positions) * len(origin.heads), len(pages[0])
+    token = torch.zeros(rows, 1, origin.architecture.head_dim)
+    shapes = [(size, BLOCK, *x.shape[2:]) for x in codec.encode(token, token, constants)]
+    _require([page.shape for page in pages] == shapes and len(constants) == rows, f"pages in layer {index}")
+    _require(blocks.ndim == 2 and len(blocks) == rows and dropped.shape == (rows,), f"rows in layer {index}")
+    _require(blocks.dtype == dropped.dtype == np.int64, f"rows in layer {index}")
+    layout = Layout(Pool(pages), codec, constants, window, blocks, dropped)
+    lengths = layout.lengths(positions)[:, None]
+    starts = np.arange(blocks.shape[1]) * BLOCK
+    needed = (starts < lengths) & (starts + BLOCK > lengths - (window or lengths))
+    _require(((lengths >= 0) & (lengths <= blocks.shape[1] * BLOCK)).all(), f"lengths in layer {index}")
+    _require(((blocks >= np.where(needed, 0, NO_BLOCK)) & (blocks < size)).all(), f"block lists in layer {index}")
+    return layout
+
+
+def _require(holds: Any, what: str) -> None:
+    if not holds:
+        raise ValueError(f"inconsistent {what}")

@@ -1,0 +1,64 @@
+"""The pass that appends tokens to the pool: a question, a draft or one decoded token."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._dynamo.exc import Unsupported
+
+from flexdkv.hf.cache import PackedCache
+from flexdkv.hf.engine import Engine
+from flexdkv.hf.linear import RowProducts
+from flexdkv.hf.tokens import along_tokens
+from flexdkv.pool.attention import Step, attend
+from flexdkv.pool.compiling import kernel, per_sequence
+from flexdkv.pool.dense import Scoring
+from flexdkv.pool.layout import LayerState
+
+
+class Append:
+    def __init__(self, engine: Engine, cache: PackedCache, step: Step) -> None:
+        self.engine, self.cache, self.step = engine, cache, step
+
+    def run_layer(self, layer: Any, forward: Callable[..., Tensor], hidden: Tensor, kwargs: dict[str, Any]) -> Tensor:
+        engine, state = self.engine, self.cache.layouts[layer.self_attn.layer_idx].state()
+        if torch.compiler.is_compiling():  # inside a user's graph
+            return _run_layer(layer, state, self.step, hidden, kwargs)
+        device_type = hidden.device.type
+        if hidden.shape[1] == 1 and engine.whole_layers and engine.compiles(device_type):
+            if len(hidden) > 1:
+                along_tokens(kwargs, lambda x, _: per_sequence(x))
+                per_sequence(hidden)
+            try:
+                return kernel(_run_layer, device_type)(layer, state, self.step, hidden, kwargs)
+            except Unsupported as error:  # raised while tracing, so nothing has run
+                engine.whole_layers = False
+                warnings.warn(
+                    f"torch.compile cannot trace {type(layer).__name__} ({str(error).splitlines()[0]}), so "
+                    "flexdkv compiles only its attention. Results are the same, but decoding is slower.",
+                    stacklevel=2,
+                )
+        return forward(hidden, flexdkv_attend=lambda _, *call: attend_to_pool(engine, state, self.step, *call), **kwargs)
+
+
+def attend_to_pool(engine: Engine, state: LayerState, step: Step, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
+    """`attend` as a graph of its own, which serves any number of tokens."""
+    state.check_dtype(k.dtype)
+    step = Step(*(x.to(q.device) for x in step)).marked()
+    if not engine.compiles(q.device.type):
+        return attend(state, step, q, k, v, scoring)
+    # One memory layout for every model and length.
+    q, k, v = (per_sequence(x.transpose(1, 2).contiguous(), 1) for x in (q, k, v))
+    return kernel(_attend_token_major, q.device.type)(state, step, q, k, v, scoring)
+
+
+def _attend_token_major(state: LayerState, step: Step, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
+    return attend(state, step, q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), scoring)
+
+
+def _run_layer(layer: Any, state: LayerState, step: Step, hidden: Tensor, kwargs: dict[str, Any]) -> Tensor:
+    """One decoder layer. Its weights and state are arguments, so one graph serves every layer."""
+    with RowProducts():
+        return type(layer).forward(layer, hidden, flexdkv_attend=lambda _, *call: attend(state, step, *call), **kwargs)

@@ -1,0 +1,23 @@
+"""What `patch` settled for one model."""
+
+from dataclasses import dataclass
+
+from flexdkv.hf.context import Context
+from flexdkv.hf.origin import Origin
+from flexdkv.methods.seams import Selector
+from flexdkv.pool.codec import SlotCodec
+from flexdkv.pool.compiling import can_compile
+
+
+@dataclass
+class Engine:
+    origin: Origin
+    selector: Selector
+    slot_codec: SlotCodec
+    sample: Context  # keys and values of some fixed tokens; widens the range that a short prompt shows
+    softcap: float | None
+    compile: bool
+    whole_layers: bool  # False where a layer cannot be traced; then only its attention is compiled
+
+    def compiles(self, device_type: str) -> bool:
+        return self.compile and can_compile(device_type)

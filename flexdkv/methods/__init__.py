@@ -1,0 +1,1 @@
+"""The ways to shrink a cache. Each fills a seam of `flexdkv.methods.seams`, and knows tensors only."""

@@ -1,0 +1,173 @@
+"""Attention over the pool: store the new tokens, then one FlexAttention call.
+
+Each row is a batch entry of the call, and its group of query heads is folded into the query length. That
+serves ragged heads, shared blocks and any group size with one kernel.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.attention.flex_attention import BlockMask, flex_attention
+
+from flexdkv.pool.codec import Operands
+from flexdkv.pool.compiling import per_sequence
+from flexdkv.pool.dense import Scoring, soft_cap
+from flexdkv.pool.layout import LayerState
+from flexdkv.pool.storage import BLOCK
+
+_PLAIN_QUERY_CHUNK = 256
+
+
+class Step(NamedTuple):
+    """Where a forward pass's tokens go; the same for every layer."""
+
+    start: Tensor  # int32 [B]: real tokens seen before the pass
+    position: Tensor  # int32 [B, T]: real tokens count on from `start`, and pads come after them
+    pads: Tensor  # int32 [B]
+
+    @classmethod
+    def of(cls, start: Tensor, real: Tensor) -> "Step":
+        """For a pass in which `real`, bool [B, T], marks the tokens that are not padding."""
+        pads_so_far = (~real).cumsum(1)
+        offset = torch.where(real, real.cumsum(1) - 1, real.shape[1] - pads_so_far)
+        return cls(start, (start[:, None] + offset).int(), (~real).sum(1, dtype=torch.int32))
+
+    def marked(self) -> "Step":
+        return Step(per_sequence(self.start), per_sequence(self.position, 1), per_sequence(self.pads))
+
+
+def attend(state: LayerState, step: Step, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
+    """Append k, v [B, Hkv, T, D] to their rows and attend q [B, Hq, T, D] to all that the rows hold."""
+    batch, heads, length, width = k.shape
+    group = q.shape[1] // heads
+    index = step.position.repeat_interleave(heads, 0) - state.dropped[:, None]  # [rows, T]
+
+    block = state.table.gather(1, (index // BLOCK).clamp(max=state.table.shape[1] - 1).long())
+    encoded = state.codec.encode(k.flatten(0, 1), v.flatten(0, 1), state.constants)
+    for page, tokens in zip(state.pages, encoded, strict=True):
+        page[block, index % BLOCK] = tokens
+
+    operands = state.codec.operands(_fold(q, heads), state.pages, state.constants)
+    if torch.compiler.is_compiling():
+        mask = _block_mask(state, step, heads, group, scoring.window)
+        out = _flex(operands, mask, scoring, decoding=length == 1)
+    else:
+        out = _plain(operands, state, index.repeat_interleave(group, 1), scoring)
+    out = state.codec.restore(out, state.constants)
+    return out.view(batch, heads, length, group, width).transpose(2, 3).flatten(1, 2)
+
+
+def _fold(q: Tensor, heads: int) -> Tensor:
+    """[B, Hq, T, D] to [rows, 1, T * G, D], token-major so that a block of queries spans few tokens."""
+    group = q.shape[1] // heads
+    row = torch.arange(len(q) * heads, device=q.device)[:, None, None]
+    query = torch.arange(q.shape[2] * group, device=q.device)
+    # A gather, not a reshape: the CPU back end reads the shape of the buffer beneath any view.
+    return q[row // heads, row % heads * group + query % group, query // group]
+
+
+def visible(index: Tensor, last_visible: Tensor, window: int | None) -> Tensor:
+    """Whether a query sees the slot with this index in its row."""
+    causal = index <= last_visible
+    return causal if window is None else causal & (index > last_visible - window)
+
+
+def _block_mask(state: LayerState, step: Step, heads: int, group: int, window: int | None) -> BlockMask:
+    table, first_index, dropped, position = state.table, state.first_index, state.dropped, step.position
+    stored, pads = step.start.repeat_interleave(heads) - dropped, step.pads.repeat_interleave(heads)
+    queries, blocks = position.shape[1] * group, state.pages[0].shape[0]
+    decoding = bool(position.shape[1] == 1)
+    # Flat tables, with row offsets as data: see `_lookup`.
+    rows = torch.arange(len(dropped), device=table.device)
+    first_indices, row_blocks = first_index.flatten(), rows * first_index.shape[1]
+    positions, row_tokens = position.flatten(), rows // heads * position.shape[1]
+
+    def mask_mod(row: Tensor, head: Tensor, query: Tensor, slot: Tensor) -> Tensor:
+        token = 0 if decoding else query // group  # the decoding kernel also asks about queries past the end
+        index = _lookup(first_indices, _lookup(row_blocks, row) + slot // BLOCK) + slot % BLOCK
+        return visible(index, _lookup(positions, _lookup(row_tokens, row) + token) - _lookup(dropped, row), window)
+
+    def listing(begin: Tensor, end: Tensor) -> tuple[Tensor, Tensor]:
+        """Columns [begin, end) of the table for each block of queries, padded to span the pool."""
+        columns = (begin[..., None] + torch.arange(blocks, device=table.device)).clamp(max=table.shape[1] - 1)
+        listed = table[:, None].expand(-1, end.shape[1], -1).gather(2, columns)
+        return (end - begin).int()[:, None], listed[:, None]
+
+    first_query = torch.arange((queries + BLOCK - 1) // BLOCK, device=table.device) * BLOCK
+    last_token = (first_query + BLOCK - 1).clamp(max=queries - 1) // group
+    end = ((stored[:, None] + last_token) // BLOCK + 1).clamp(max=table.shape[1])  # [rows, query blocks]
+    begin = torch.zeros_like(end)
+    full: tuple[Any, Any] = (None, None)
+    if window is not None:
+        first_token = (first_query // group - pads[:, None]).clamp(min=0)
+        begin = (stored[:, None] + first_token - window + 1).clamp(min=0) // BLOCK
+    elif not table.is_cuda:  # skipping the mask on filled blocks pays on a CPU, but costs a GPU a second loop
+        filled = (stored[:, None] // BLOCK).minimum(end)
+        full, begin = listing(begin, filled), filled
+    return BlockMask.from_kv_blocks(
+        *listing(begin, end),
+        *full,
+        BLOCK_SIZE=BLOCK,
+        mask_mod=mask_mod,
+        seq_lengths=(queries, blocks * BLOCK),
+        compute_q_blocks=False,
+    )
+
+
+def _lookup(table: Tensor, *index: Tensor) -> Tensor:
+    """`table[index]` inside a mask or score function, without naming a dynamic size.
+
+    The CPU template renames its size variables by text substitution, which can corrupt the name of any
+    other. Plain indexing names the table's size, to check bounds and to wrap negative indices.
+    """
+    if table.is_cuda:
+        return table[index]
+    return torch.ops.aten._unsafe_masked_index(table, index[0] >= 0, list(index), 0)
+
+
+def _flex(operands: Operands, mask: BlockMask, scoring: Scoring, *, decoding: bool) -> Tensor:
+    q, k, v, key_scale = operands
+    options = kernel_options(q, k, decoding=decoding)
+    if not q.is_cuda:  # only the GPU kernel widens 8-bit numbers as it reads them
+        k, v = k.to(q.dtype), v.to(q.dtype)
+
+    def score_mod(score: Tensor, row: Tensor, head: Tensor, query: Tensor, slot: Tensor) -> Tensor:
+        if key_scale is not None:
+            score = score * _lookup(key_scale, slot // BLOCK, slot % BLOCK)
+        return soft_cap(score, scoring.softcap)
+
+    k, v = k.flatten(0, 1)[None, None], v.flatten(0, 1)[None, None]
+    out: Any = flex_attention(q, k, v, score_mod, mask, scoring.scale, kernel_options=options)
+    return out
+
+
+def kernel_options(q: Tensor, k: Tensor, *, decoding: bool) -> Any:
+    if not q.is_cuda:
+        # No multiple of BLOCK, which rules out the one-query kernel: torch may pick that from a shape
+        # that is not the query's, and it then returns garbage.
+        return {"PARTITION_SIZE": 1}
+    if not decoding:  # the decoding kernel's tile follows the query length, which here is dynamic
+        return {"FORCE_USE_FLEX_ATTENTION": True}
+    if torch.cuda.get_device_capability(q.device) != (9, 0) or q.shape[-1] > 128 or q.dtype == torch.float32:
+        return {"SPLIT_KV": 64}  # torch's own tiles, which fit any GPU's shared memory
+    tiles = {"BLOCK_N": 64, "num_warps": 2} if k.dtype != q.dtype else {"BLOCK_N": 128, "num_warps": 4}
+    return {"SPLIT_KV": 128, "num_stages": 3, "IS_DIVISIBLE": True, **tiles}
+
+
+def _plain(operands: Operands, state: LayerState, last_visible: Tensor, scoring: Scoring) -> Tensor:
+    """The same attention without generated kernels: a row at a time, on a copy of its blocks."""
+    q, k, v, key_scale = operands
+    out = torch.empty_like(q)
+    offsets = torch.arange(BLOCK, device=q.device)
+    for row, first_index in enumerate(state.first_index):
+        blocks = (first_index <= last_visible[row].max()).nonzero()[:, 0]
+        index = (first_index[blocks, None] + offsets).flatten()
+        keys, values = (x.index_select(0, blocks).flatten(0, 1).float() for x in (k, v))
+        scale = scoring.scale if key_scale is None else scoring.scale * key_scale[blocks].flatten()
+        for start in range(0, q.shape[2], _PLAIN_QUERY_CHUNK):
+            queries = slice(start, start + _PLAIN_QUERY_CHUNK)
+            logits = soft_cap(q[row, 0, queries].float() @ keys.T * scale, scoring.softcap)
+            logits.masked_fill_(~visible(index, last_visible[row, queries, None], scoring.window), -torch.inf)
+            out[row, 0, queries] = logits.softmax(-1) @ values
+    return out

@@ -1,0 +1,66 @@
+"""The dense reference: the specification's rule, one token at a time, and attention under a full mask.
+
+It shares no code with flexdkv.
+"""
+
+import copy
+
+import torch
+from transformers import AttentionInterface
+
+
+def keeps(bits, block, sink, recent, context, token):
+    """Whether a head with these bits keeps a context token."""
+    distance = context - 1 - token
+    if token < sink or distance < recent:
+        return True
+    bin_index = (distance - recent) // block
+    return bin_index >= len(bits) or bool(bits[bin_index])
+
+
+def kept_mask(pattern, layer, context):
+    geometry = pattern.block, pattern.sink, pattern.recent
+    heads = pattern.bits[layer].tolist()
+    return torch.tensor([[keeps(bits, *geometry, context, t) for t in range(context)] for bits in heads])
+
+
+def dense_attention(q, k, v, allowed, scale, softcap=None):
+    """q [Hq, Q, D] on k, v [Hkv, T, D] under allowed [Hkv, Q, T], in float64."""
+    group = len(q) // len(k)
+    k, v, allowed = (x.repeat_interleave(group, 0) for x in (k.double(), v.double(), allowed))
+    logits = q.double() @ k.mT * scale
+    if softcap:
+        logits = softcap * torch.tanh(logits / softcap)
+    return logits.masked_fill(~allowed.to(q.device), -torch.inf).softmax(-1) @ v
+
+
+class Reference:
+    """An unpatched copy of a model, in which tokens after a turn do not see the turn's pruned tokens."""
+
+    def __init__(self, model, pattern=None, kept=None):
+        AttentionInterface.register("masked_reference", _attention)
+        self.model = copy.deepcopy(model)
+        self.model.set_attn_implementation("masked_reference")
+        self.kept = kept or (lambda layer, context: kept_mask(pattern, layer, context))
+
+    @torch.no_grad()
+    def logits(self, ids, turns):
+        """[T, vocabulary] for one unpadded sequence. `turns` lists the (start, end) of each pruned turn."""
+        return self.model(ids[None], use_cache=False, reference=(self.kept, turns)).logits[0]
+
+    def greedy(self, ids, turns, new_tokens):
+        for _ in range(new_tokens):
+            ids = torch.cat([ids, self.logits(ids, turns)[-1:].argmax(-1)])
+        return ids
+
+
+def _attention(module, q, k, v, mask, *, reference, scaling, softcap=None, sliding_window=None, **kwargs):
+    kept, turns = reference
+    length = q.shape[2]
+    allowed = torch.ones(k.shape[1], length, length, dtype=torch.bool).tril()
+    if sliding_window:
+        allowed = allowed.triu(1 - sliding_window)
+    else:
+        for start, end in turns:
+            allowed[:, end:, start:end] &= kept(module.layer_idx, end - start)[:, None]
+    return dense_attention(q[0], k[0], v[0], allowed, scaling, softcap).to(q.dtype).transpose(0, 1)[None], None
