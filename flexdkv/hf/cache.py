@@ -94,7 +94,10 @@ class PackedCache(Cache):
         with self.exclusive():
             if self.origin is None:
                 raise ValueError("the cache is empty, so there is nothing to save")
-            write_cache(path, Contents(self.origin, self.layouts, self.positions(), self._seen, self._floor, self._real))
+            write_cache(
+                path,
+                Contents(self.origin, self.layouts, self.positions(), self._seen, self._floor, self._real),
+            )
 
     @classmethod
     def load(cls, path: PathLike) -> "PackedCache":
@@ -179,7 +182,9 @@ class PackedCache(Cache):
         return self.fork()
 
     def __repr__(self) -> str:
-        return f"PackedCache({len(self.position)} x {self.get_seq_length()} tokens, {self.nbytes / 1e6:.1f} MB)"
+        return (
+            f"PackedCache({len(self.position)} x {self.get_seq_length()} tokens, {self.nbytes / 1e6:.1f} MB)"
+        )
 
     # For the forward pass
 
@@ -251,7 +256,9 @@ class PackedCache(Cache):
 
     def enter_traced(self, tokens: int) -> None:
         self._traced = True
-        torch._assert_async(self._room_on_device[0] >= tokens, "PackedCache is full: call cache.reserve(tokens) first")
+        torch._assert_async(
+            self._room_on_device[0] >= tokens, "PackedCache is full: call cache.reserve(tokens) first"
+        )
 
     def _catch_up(self) -> None:
         if self._traced:

@@ -36,7 +36,12 @@ def write_cache(path: PathLike, contents: Contents) -> None:
         named["constants"] = layout.constants
         tensors |= {f"{index}.{name}": tensor for name, tensor in named.items()}
         layers.append({"codec": layout.codec.name, "pages": len(pages)})
-    header = {"origin": contents.origin.to_json(), "seen": contents.seen, "floor": contents.floor, "layers": layers}
+    header = {
+        "origin": contents.origin.to_json(),
+        "seen": contents.seen,
+        "floor": contents.floor,
+        "layers": layers,
+    }
     write_tensors(path, "cache", FORMAT_VERSION, tensors, header)
 
 
@@ -51,7 +56,9 @@ def read_cache(path: PathLike) -> Contents:
         _require(real is None or (real.ndim == 2 and len(real) == len(positions)), "padding mask")
         layouts = [
             _read_layer(tensors, index, layer, window, origin, positions)
-            for index, (layer, window) in enumerate(zip(header["layers"], origin.architecture.windows, strict=True))
+            for index, (layer, window) in enumerate(
+                zip(header["layers"], origin.architecture.windows, strict=True)
+            )
         ]
     except (KeyError, IndexError, TypeError, ValueError, RuntimeError) as error:
         raise ValueError(f"{path} is not a valid cache: {type(error).__name__}: {error}") from None
@@ -59,7 +66,12 @@ def read_cache(path: PathLike) -> Contents:
 
 
 def _read_layer(
-    tensors: dict[str, Tensor], index: int, layer: dict[str, Any], window: int | None, origin: Origin, positions: np.ndarray
+    tensors: dict[str, Tensor],
+    index: int,
+    layer: dict[str, Any],
+    window: int | None,
+    origin: Origin,
+    positions: np.ndarray,
 ) -> Layout:
     """Kernels index memory by these lists unchecked, so everything is checked here."""
     codec = SLOT_CODECS[layer["codec"]]
@@ -77,7 +89,9 @@ def _read_layer(
     starts = np.arange(blocks.shape[1]) * BLOCK
     needed = (starts < lengths) & (starts + BLOCK > lengths - (window or lengths))
     _require(((lengths >= 0) & (lengths <= blocks.shape[1] * BLOCK)).all(), f"lengths in layer {index}")
-    _require(((blocks >= np.where(needed, 0, NO_BLOCK)) & (blocks < size)).all(), f"block lists in layer {index}")
+    _require(
+        ((blocks >= np.where(needed, 0, NO_BLOCK)) & (blocks < size)).all(), f"block lists in layer {index}"
+    )
     return layout
 
 

@@ -53,5 +53,7 @@ def run_in_chunks(
 
     out = torch.empty_like(hidden, device=attended.device)
     for span in spans:
-        out.narrow(1, *span).copy_(run(*span, lambda start, _, q, *rest: attended.narrow(2, start, q.shape[2])))
+        out.narrow(1, *span).copy_(
+            run(*span, lambda start, _, q, *rest: attended.narrow(2, start, q.shape[2]))
+        )
     return out

@@ -22,7 +22,9 @@ class Append:
     def __init__(self, engine: Engine, cache: PackedCache, step: Step) -> None:
         self.engine, self.cache, self.step = engine, cache, step
 
-    def run_layer(self, layer: Any, forward: Callable[..., Tensor], hidden: Tensor, kwargs: dict[str, Any]) -> Tensor:
+    def run_layer(
+        self, layer: Any, forward: Callable[..., Tensor], hidden: Tensor, kwargs: dict[str, Any]
+    ) -> Tensor:
         engine, state = self.engine, self.cache.layouts[layer.self_attn.layer_idx].state()
         if torch.compiler.is_compiling():  # inside a user's graph
             return _run_layer(layer, state, self.step, hidden, kwargs)
@@ -40,10 +42,14 @@ class Append:
                     "flexdkv compiles only its attention. Results are the same, but decoding is slower.",
                     stacklevel=2,
                 )
-        return forward(hidden, flexdkv_attend=lambda _, *call: attend_to_pool(engine, state, self.step, *call), **kwargs)
+        return forward(
+            hidden, flexdkv_attend=lambda _, *call: attend_to_pool(engine, state, self.step, *call), **kwargs
+        )
 
 
-def attend_to_pool(engine: Engine, state: LayerState, step: Step, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
+def attend_to_pool(
+    engine: Engine, state: LayerState, step: Step, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring
+) -> Tensor:
     """`attend` as a graph of its own, which serves any number of tokens."""
     state.check_dtype(k.dtype)
     step = Step(*(x.to(q.device) for x in step)).marked()
@@ -54,11 +60,15 @@ def attend_to_pool(engine: Engine, state: LayerState, step: Step, q: Tensor, k: 
     return kernel(_attend_token_major, q.device.type)(state, step, q, k, v, scoring)
 
 
-def _attend_token_major(state: LayerState, step: Step, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
+def _attend_token_major(
+    state: LayerState, step: Step, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring
+) -> Tensor:
     return attend(state, step, q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), scoring)
 
 
 def _run_layer(layer: Any, state: LayerState, step: Step, hidden: Tensor, kwargs: dict[str, Any]) -> Tensor:
     """One decoder layer. Its weights and state are arguments, so one graph serves every layer."""
     with RowProducts():
-        return type(layer).forward(layer, hidden, flexdkv_attend=lambda _, *call: attend(state, step, *call), **kwargs)
+        return type(layer).forward(
+            layer, hidden, flexdkv_attend=lambda _, *call: attend(state, step, *call), **kwargs
+        )

@@ -58,7 +58,9 @@ def decoder_forward(
     return output.to_tuple() if return_dict is False else output
 
 
-def layer_forward(layer: Any, hidden_states: Tensor, *args: Any, flexdkv_pass: Any = None, **kwargs: Any) -> Tensor:
+def layer_forward(
+    layer: Any, hidden_states: Tensor, *args: Any, flexdkv_pass: Any = None, **kwargs: Any
+) -> Tensor:
     if flexdkv_pass is None:
         return stock(layer, "forward")(hidden_states, *args, **kwargs)
     return flexdkv_pass.run_layer(layer, stock(layer, "forward"), hidden_states, kwargs)
@@ -151,7 +153,9 @@ def _prune_turn(decoder: Any, cache: PackedCache, tokens: Tokens, kwargs: dict[s
         step = Step.of(cache.position, real)
         if first:
             lengths = real.sum(1).tolist()
-            selectors = engine.selector.for_prompts(lengths, lambda *call: _preview(decoder, tokens, step, *call))
+            selectors = engine.selector.for_prompts(
+                lengths, lambda *call: _preview(decoder, tokens, step, *call)
+            )
             turn = Prefill(engine, cache, real, selectors, chunk)
         else:
             turn = LaterTurn(engine, cache, real, step, chunk)
@@ -170,12 +174,19 @@ def _append(decoder: Any, cache: PackedCache, tokens: Tokens, kwargs: dict[str, 
 
 
 def _call_decoder(
-    decoder: Any, tokens: Tokens, step: Step, flexdkv_pass: Any, kwargs: dict[str, Any], cache: PackedCache | None
+    decoder: Any,
+    tokens: Tokens,
+    step: Step,
+    flexdkv_pass: Any,
+    kwargs: dict[str, Any],
+    cache: PackedCache | None,
 ) -> Any:
     """The model's own forward, with no cache or mask of its own: its layers go through `flexdkv_pass`."""
     positions = step.position if tokens.position_ids is None else tokens.position_ids
     if positions.ndim == 2:  # one dtype and memory layout, whoever made them
-        positions = positions.expand(len(tokens.inputs), -1).long().clone(memory_format=torch.contiguous_format)
+        positions = (
+            positions.expand(len(tokens.inputs), -1).long().clone(memory_format=torch.contiguous_format)
+        )
     output = stock(decoder, "forward")(
         **{"input_ids" if tokens.inputs.ndim == 2 else "inputs_embeds": tokens.inputs},
         attention_mask=no_mask(tokens.inputs.device),
@@ -205,7 +216,9 @@ def _replay(decoder: Any, cache: PackedCache, tokens: Tokens, kwargs: dict[str, 
     return BaseModelOutputWithPast(last_hidden_state=hidden, cache=cache)
 
 
-def _preview(decoder: Any, tokens: Tokens, step: Step, visit: Callable[[int, LayerPrompt], None], layers: int) -> None:
+def _preview(
+    decoder: Any, tokens: Tokens, step: Step, visit: Callable[[int, LayerPrompt], None], layers: int
+) -> None:
     class Looking(DensePass):
         def attend(self, module: Any, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
             for sequence, prompt in self.prompts(module.layer_idx, q, k, v, scoring).items():
@@ -231,9 +244,13 @@ def _take_over(decoder: Any, cache: PackedCache) -> None:
 def _check_call(decoder: Any, tokens: Tokens, kwargs: dict[str, Any]) -> None:
     mask = tokens.attention_mask
     if mask is not None and not (isinstance(mask, Tensor) and mask.ndim == 2):
-        raise ValueError("a pruned cache takes only a 2-D attention mask; for a custom mask pass use_cache=False")
+        raise ValueError(
+            "a pruned cache takes only a 2-D attention mask; for a custom mask pass use_cache=False"
+        )
     if kwargs.get("output_attentions", decoder.config.output_attentions):
-        raise ValueError("FlexAttention returns no attention weights; for output_attentions pass use_cache=False")
+        raise ValueError(
+            "FlexAttention returns no attention weights; for output_attentions pass use_cache=False"
+        )
     if kwargs.get("is_causal") is False:
         raise ValueError("a pruned cache needs causal attention; for is_causal=False pass use_cache=False")
     if not tokens.inputs.numel():
@@ -254,7 +271,11 @@ def _check_continues(cache: PackedCache, tokens: Tokens) -> None:
     if not seen and not mask.any(1).all():
         raise ValueError("a sequence holds nothing but padding")
     # Not for single tokens, since this waits for the device.
-    if seen and tokens.length > 1 and (mask[:, :seen].count_nonzero(1).to(cache.position) != cache.position).any():
+    if (
+        seen
+        and tokens.length > 1
+        and (mask[:, :seen].count_nonzero(1).to(cache.position) != cache.position).any()
+    ):
         raise ValueError("attention_mask marks other padding than it did when these tokens were cached")
 
 

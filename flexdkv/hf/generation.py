@@ -9,7 +9,9 @@ from flexdkv.hf.forward import as_packed
 from flexdkv.hf.overrides import stock
 
 
-def generate(model: Any, inputs: Tensor | None = None, generation_config: Any = None, *args: Any, **kwargs: Any) -> Any:
+def generate(
+    model: Any, inputs: Tensor | None = None, generation_config: Any = None, *args: Any, **kwargs: Any
+) -> Any:
     def option(name: str) -> Any:
         if name in kwargs:
             return kwargs[name]
@@ -20,13 +22,19 @@ def generate(model: Any, inputs: Tensor | None = None, generation_config: Any = 
     if asked_for not in (None, "dynamic", model.generation_config.cache_implementation):
         raise ValueError(f"a patched model has its own cache, so drop cache_implementation={asked_for!r}")
     if option("use_cache") is False:
-        raise ValueError("generate would run unpruned with use_cache=False: pass use_cache=True, or unpatch the model")
+        raise ValueError(
+            "generate would run unpruned with use_cache=False: pass use_cache=True, or unpatch the model"
+        )
     if option("token_healing"):
-        raise ValueError("token_healing moves the end of the prompt: call model.heal_tokens on the prompt first")
+        raise ValueError(
+            "token_healing moves the end of the prompt: call model.heal_tokens on the prompt first"
+        )
 
     cache = as_packed(kwargs.pop("past_key_values", kwargs.pop("cache", None)))
     copies = max(option("num_beams") or 1, option("num_return_sequences") or 1)
-    request = Request(_prompt_end(inputs, kwargs, cache.get_seq_length()), copies, option("prefill_chunk_size"))
+    request = Request(
+        _prompt_end(inputs, kwargs, cache.get_seq_length()), copies, option("prefill_chunk_size")
+    )
     # Our prefill chunks each layer in turn. Chunking the whole model would hold every layer's dense cache.
     kwargs |= {name: None for name in ("prefill_chunk_size", "cache_implementation") if option(name)}
     cache.request = request

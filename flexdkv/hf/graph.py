@@ -36,7 +36,10 @@ class StepGraph:
 def capture(step: Callable[[], Tensor], device: torch.device) -> Callable[[], Tensor]:
     """Record `step` without running it."""
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.device(device), torch.cuda.graph(graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"):
+    with (
+        torch.cuda.device(device),
+        torch.cuda.graph(graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"),
+    ):
         output = step()
 
     def replay() -> Tensor:
@@ -48,7 +51,9 @@ def capture(step: Callable[[], Tensor], device: torch.device) -> Callable[[], Te
 
 def graph_key(tokens: Tokens, state: Sequence[Tensor]) -> object:
     """A graph is valid while its inputs keep their shapes and the cache keeps its addresses."""
-    return [None if x is None else (x.shape, x.dtype) for x in tokens], [(x.data_ptr(), x.shape) for x in state]
+    return [None if x is None else (x.shape, x.dtype) for x in tokens], [
+        (x.data_ptr(), x.shape) for x in state
+    ]
 
 
 def on_gpu(tokens: Tokens) -> bool:

@@ -14,7 +14,9 @@ class RowProducts(TorchFunctionMode):
     The BLAS libraries read a weight at a third of the memory's speed in that case; the reduction keeps up.
     """
 
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         if func is nn.functional.linear and not kwargs and _is_one_row(*args[:2]):
             return _row_product(*args)
         return func(*args, **(kwargs or {}))

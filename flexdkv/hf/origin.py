@@ -29,7 +29,9 @@ class Origin:
         if made_by.heads != self.heads:
             raise ValueError(f"the cache holds KV heads {made_by.heads}, but this process has {self.heads}")
         if made_by.storage != self.storage:
-            raise ValueError(f"the cache is stored as {made_by.storage}, but the model is patched for {self.storage}")
+            raise ValueError(
+                f"the cache is stored as {made_by.storage}, but the model is patched for {self.storage}"
+            )
         distance = math.dist(made_by.fingerprint, self.fingerprint)
         if not distance <= _FINGERPRINT_TOLERANCE * math.hypot(*self.fingerprint):
             raise ValueError("the cache was made by a model of this architecture with other weights")

@@ -72,7 +72,9 @@ def unpatch(model: Model) -> Model:
 
 
 @torch.no_grad()
-def prefill(model: nn.Module, input_ids: Tensor, attention_mask: Tensor | None = None, **inputs: Any) -> PackedCache:
+def prefill(
+    model: nn.Module, input_ids: Tensor, attention_mask: Tensor | None = None, **inputs: Any
+) -> PackedCache:
     """Read a context, prune it against its own end, and return the cache. `inputs` may hold images."""
     _engine_of(model)
     if not isinstance(input_ids, Tensor) or input_ids.ndim != 2:
@@ -99,7 +101,9 @@ def pack_context(model: nn.Module, context: Context, patterns: Sequence[Pattern]
     return cache
 
 
-def _build_engine(model: Any, pattern: Any, keep: float | None, kv_dtype: str | None, compile: bool) -> Engine:
+def _build_engine(
+    model: Any, pattern: Any, keep: float | None, kv_dtype: str | None, compile: bool
+) -> Engine:
     if kv_dtype is not None and (kv_dtype == "plain" or kv_dtype not in SLOT_CODECS):
         raise ValueError(f"kv_dtype must be None, 'int8' or 'fp8', not {kv_dtype!r}")
     architecture = inspect_model(model)
@@ -115,7 +119,9 @@ def _build_engine(model: Any, pattern: Any, keep: float | None, kv_dtype: str | 
     selector = _selector(pattern, keep, model.name_or_path, architecture).for_model(architecture, heads)
     origin = Origin(architecture, heads, slot_codec.name, fingerprint(sample))
     softcap = getattr(find_decoder(model).config, "attn_logit_softcapping", None)
-    return Engine(origin, selector, slot_codec, sample if kv_dtype else [], softcap, compile, not is_wrapped(model))
+    return Engine(
+        origin, selector, slot_codec, sample if kv_dtype else [], softcap, compile, not is_wrapped(model)
+    )
 
 
 def _selector(pattern: Any, keep: float | None, model_name: str, architecture: Architecture) -> Selector:
@@ -130,7 +136,10 @@ def _selector(pattern: Any, keep: float | None, model_name: str, architecture: A
 
 def _overrides(model: Any) -> list[tuple[Any, str, Any]]:
     decoder = find_decoder(model)
-    overrides = [(decoder, "forward", decoder_forward), *((x, "forward", layer_forward) for x in decoder.layers)]
+    overrides = [
+        (decoder, "forward", decoder_forward),
+        *((x, "forward", layer_forward) for x in decoder.layers),
+    ]
     return [*overrides, (model, "generate", generate)] if hasattr(model, "generate") else overrides
 
 

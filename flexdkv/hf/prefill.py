@@ -27,7 +27,9 @@ class DensePass:
         self.chunk = chunk or max(CHUNK_TOKENS // len(real), BLOCK)
         self._set_real(real.cpu())
 
-    def run_layer(self, layer: Any, forward: Callable[..., Tensor], hidden: Tensor, kwargs: dict[str, Any]) -> Tensor:
+    def run_layer(
+        self, layer: Any, forward: Callable[..., Tensor], hidden: Tensor, kwargs: dict[str, Any]
+    ) -> Tensor:
         if hidden.shape[1] > self.chunk and not torch.is_grad_enabled():
             return run_in_chunks(forward, hidden, kwargs, self.attend, self.chunk)
         return forward(hidden, flexdkv_attend=self.attend, **kwargs)
@@ -41,7 +43,9 @@ class DensePass:
             out[sequence][:, self.columns[sequence]] = attended[0]
         return out
 
-    def prompts(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> dict[int, LayerPrompt]:
+    def prompts(
+        self, layer: int, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring
+    ) -> dict[int, LayerPrompt]:
         """Each sequence that has real tokens, by its index."""
         return {
             index: LayerPrompt(layer, q[index][:, own], k[index][:, own], v[index][:, own], scoring)
@@ -59,7 +63,12 @@ class Prefill(DensePass):
     """The first turn."""
 
     def __init__(
-        self, engine: Engine, cache: PackedCache, real: Tensor, selectors: list[Selector], chunk: int | None = None
+        self,
+        engine: Engine,
+        cache: PackedCache,
+        real: Tensor,
+        selectors: list[Selector],
+        chunk: int | None = None,
     ) -> None:
         super().__init__(real, chunk)
         self.engine, self.cache, self.selectors = engine, cache, selectors
@@ -68,7 +77,9 @@ class Prefill(DensePass):
         self.pruned = False
         self._survivors: Tensor | None = None  # [B, n]: the prompt's columns still in the pass
 
-    def run_layer(self, layer: Any, forward: Callable[..., Tensor], hidden: Tensor, kwargs: dict[str, Any]) -> Tensor:
+    def run_layer(
+        self, layer: Any, forward: Callable[..., Tensor], hidden: Tensor, kwargs: dict[str, Any]
+    ) -> Tensor:
         if (survivors := self._survivors) is not None:
             kwargs = along_tokens(kwargs, lambda x, dim: _take(x, survivors, dim))
         hidden = super().run_layer(layer, forward, hidden, kwargs)
@@ -84,7 +95,13 @@ class Prefill(DensePass):
     def store(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> None:
         """Pack a layer. k and v may have batch 1, to serve every sequence."""
         batch = len(self.real)
-        prompts = self.prompts(layer, q.expand(batch, -1, -1, -1), k.expand(batch, -1, -1, -1), v.expand(batch, -1, -1, -1), scoring)
+        prompts = self.prompts(
+            layer,
+            q.expand(batch, -1, -1, -1),
+            k.expand(batch, -1, -1, -1),
+            v.expand(batch, -1, -1, -1),
+            scoring,
+        )
         keep = self._kept(prompts, k)
         constants = torch.cat([self._fit(prompt) for prompt in prompts.values()])
         self.cache.layouts.append(empty_layout(self.engine.slot_codec, constants, k, scoring.window))
@@ -99,7 +116,9 @@ class Prefill(DensePass):
     def _select(self, sequence: int, prompt: LayerPrompt) -> Tensor:
         chosen, length = self.selectors[sequence].keep(prompt), prompt.k.shape[1]
         if chosen.dtype != torch.bool or chosen.shape not in ((1, length), prompt.k.shape[:2]):
-            raise ValueError(f"a selector's keep must return bool [KV heads or 1, {length}], not {chosen.dtype} {list(chosen.shape)}")
+            raise ValueError(
+                f"a selector's keep must return bool [KV heads or 1, {length}], not {chosen.dtype} {list(chosen.shape)}"
+            )
         if prompt.scoring.window is None:
             return chosen
         return torch.arange(length)[None] >= length - prompt.scoring.window
@@ -120,7 +139,10 @@ class Prefill(DensePass):
     def _shorten(self, hidden: Tensor, chosen: list[Tensor | None]) -> Tensor:
         """Go on with the chosen tokens only, padded on the left."""
         columns = [row.nonzero()[:, 0] for row in self.real]
-        columns = [own if indices is None else own[indices.cpu()] for own, indices in zip(columns, chosen, strict=True)]
+        columns = [
+            own if indices is None else own[indices.cpu()]
+            for own, indices in zip(columns, chosen, strict=True)
+        ]
         padded = pad_sequence(columns, batch_first=True, padding_value=-1, padding_side="left")
         self._set_real(padded >= 0)
         padded = padded.clamp(min=0)
@@ -142,7 +164,9 @@ class LaterTurn(Prefill):
         self.pruned |= layout.reserve(self.before, k.shape[2])
         out = attend_to_pool(self.engine, layout.state(), self.step, q, k, v, scoring)
         if scoring.window is None:
-            self._pack(module.layer_idx, k, v, self._kept(self.prompts(module.layer_idx, q, k, v, scoring), k))
+            self._pack(
+                module.layer_idx, k, v, self._kept(self.prompts(module.layer_idx, q, k, v, scoring), k)
+            )
         else:
             self.pruned |= layout.reserve(self.after, BLOCK, tight=True)
         return out

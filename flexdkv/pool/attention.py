@@ -14,6 +14,7 @@ from flexdkv.pool.codec import Operands
 from flexdkv.pool.compiling import per_sequence
 from flexdkv.pool.dense import Scoring, soft_cap
 from flexdkv.pool.layout import LayerState
+from flexdkv.pool.lookup import flat_lookup, lookup
 from flexdkv.pool.storage import BLOCK
 
 _PLAIN_QUERY_CHUNK = 256
@@ -50,7 +51,7 @@ def attend(state: LayerState, step: Step, q: Tensor, k: Tensor, v: Tensor, scori
 
     operands = state.codec.operands(_fold(q, heads), state.pages, state.constants)
     if torch.compiler.is_compiling():
-        mask = _block_mask(state, step, heads, group, scoring.window)
+        mask = _block_mask(state, step, index, group, scoring.window)
         out = _flex(operands, mask, scoring, decoding=length == 1)
     else:
         out = _plain(operands, state, index.repeat_interleave(group, 1), scoring)
@@ -73,20 +74,16 @@ def visible(index: Tensor, last_visible: Tensor, window: int | None) -> Tensor:
     return causal if window is None else causal & (index > last_visible - window)
 
 
-def _block_mask(state: LayerState, step: Step, heads: int, group: int, window: int | None) -> BlockMask:
-    table, first_index, dropped, position = state.table, state.first_index, state.dropped, step.position
-    stored, pads = step.start.repeat_interleave(heads) - dropped, step.pads.repeat_interleave(heads)
-    queries, blocks = position.shape[1] * group, state.pages[0].shape[0]
-    decoding = bool(position.shape[1] == 1)
-    # Flat tables, with row offsets as data: see `_lookup`.
-    rows = torch.arange(len(dropped), device=table.device)
-    first_indices, row_blocks = first_index.flatten(), rows * first_index.shape[1]
-    positions, row_tokens = position.flatten(), rows // heads * position.shape[1]
+def _block_mask(state: LayerState, step: Step, index: Tensor, group: int, window: int | None) -> BlockMask:
+    """`index` [rows, T] is each new token's index in its row."""
+    table, (rows, length), blocks = state.table, index.shape, state.pages[0].shape[0]
+    heads, queries, decoding = rows // len(step.start), length * group, bool(length == 1)
+    stored, pads = step.start.repeat_interleave(heads) - state.dropped, step.pads.repeat_interleave(heads)
+    first_index, last_visible = flat_lookup(state.first_index), flat_lookup(index)
 
     def mask_mod(row: Tensor, head: Tensor, query: Tensor, slot: Tensor) -> Tensor:
         token = 0 if decoding else query // group  # the decoding kernel also asks about queries past the end
-        index = _lookup(first_indices, _lookup(row_blocks, row) + slot // BLOCK) + slot % BLOCK
-        return visible(index, _lookup(positions, _lookup(row_tokens, row) + token) - _lookup(dropped, row), window)
+        return visible(first_index(row, slot // BLOCK) + slot % BLOCK, last_visible(row, token), window)
 
     def listing(begin: Tensor, end: Tensor) -> tuple[Tensor, Tensor]:
         """Columns [begin, end) of the table for each block of queries, padded to span the pool."""
@@ -115,26 +112,16 @@ def _block_mask(state: LayerState, step: Step, heads: int, group: int, window: i
     )
 
 
-def _lookup(table: Tensor, *index: Tensor) -> Tensor:
-    """`table[index]` inside a mask or score function, without naming a dynamic size.
-
-    The CPU template renames its size variables by text substitution, which can corrupt the name of any
-    other. Plain indexing names the table's size, to check bounds and to wrap negative indices.
-    """
-    if table.is_cuda:
-        return table[index]
-    return torch.ops.aten._unsafe_masked_index(table, index[0] >= 0, list(index), 0)
-
-
 def _flex(operands: Operands, mask: BlockMask, scoring: Scoring, *, decoding: bool) -> Tensor:
     q, k, v, key_scale = operands
     options = kernel_options(q, k, decoding=decoding)
     if not q.is_cuda:  # only the GPU kernel widens 8-bit numbers as it reads them
         k, v = k.to(q.dtype), v.to(q.dtype)
+    slot_scale = None if key_scale is None else key_scale.flatten()
 
     def score_mod(score: Tensor, row: Tensor, head: Tensor, query: Tensor, slot: Tensor) -> Tensor:
-        if key_scale is not None:
-            score = score * _lookup(key_scale, slot // BLOCK, slot % BLOCK)
+        if slot_scale is not None:
+            score = score * lookup(slot_scale, slot)
         return soft_cap(score, scoring.softcap)
 
     k, v = k.flatten(0, 1)[None, None], v.flatten(0, 1)[None, None]

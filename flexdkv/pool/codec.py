@@ -69,7 +69,11 @@ class EightBit(SlotCodec):
         key_centre, key_scale, value_centre, value_scale = constants[:, None].unbind(2)
         k = (k - key_centre) / key_scale
         token_scale = k.abs().amax(-1).clamp(min=1e-6) / self._top
-        return self._round(k / token_scale[..., None]), self._round((v - value_centre) / value_scale), token_scale
+        return (
+            self._round(k / token_scale[..., None]),
+            self._round((v - value_centre) / value_scale),
+            token_scale,
+        )
 
     def operands(self, q: Tensor, pages: tuple[Tensor, ...], constants: Tensor) -> Operands:
         return Operands((q * constants[:, None, None, 1]).to(q.dtype), *pages)
@@ -90,7 +94,9 @@ class EightBit(SlotCodec):
         return _quantize_affine_float8(flat, unit, self.dtype).view(scaled.shape)
 
 
-SLOT_CODECS = {codec.name: codec for codec in (SlotCodec(), EightBit(torch.int8), EightBit(torch.float8_e4m3fn))}
+SLOT_CODECS = {
+    codec.name: codec for codec in (SlotCodec(), EightBit(torch.int8), EightBit(torch.float8_e4m3fn))
+}
 
 
 def _reach(x: Tensor, centre: Tensor) -> Tensor:

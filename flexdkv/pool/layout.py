@@ -112,7 +112,9 @@ class Layout:
         if self.pool.pages[0].device == device:
             return self
         pool = Pool(tuple(page.to(device) for page in self.pool.pages))
-        return Layout(pool, self.codec, self.constants.to(device), self.window, self.blocks.copy(), self.dropped)
+        return Layout(
+            pool, self.codec, self.constants.to(device), self.window, self.blocks.copy(), self.dropped
+        )
 
     def own_pages(self, positions: np.ndarray) -> tuple[tuple[Tensor, ...], np.ndarray]:
         """A copy of this cache's tokens alone, and its lists renumbered to match.

@@ -19,7 +19,14 @@ def empty_layout(codec: SlotCodec, constants: Tensor, like: Tensor, window: int 
 
 @torch.no_grad()
 def pack(
-    layout: Layout, k: Tensor, v: Tensor, keep: Tensor, before: np.ndarray, after: np.ndarray, *, compiled: bool
+    layout: Layout,
+    k: Tensor,
+    v: Tensor,
+    keep: Tensor,
+    before: np.ndarray,
+    after: np.ndarray,
+    *,
+    compiled: bool,
 ) -> None:
     """Append the tokens of k, v [B, Hkv, T, D] that `keep` [B, Hkv, T] marks, and leave BLOCK slots spare.
 

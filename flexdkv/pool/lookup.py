@@ -1,0 +1,29 @@
+"""Table look-ups for mask and score functions that the CPU's FlexAttention template can compile.
+
+The template renames its size variables by text substitution, which can corrupt the name of any other size
+in the function. Plain indexing names a table's dynamic sizes: for strides, bounds and negative indices.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch._inductor.inductor_prims import force_stride_order
+
+
+def lookup(table: Tensor, index: Tensor) -> Tensor:
+    """`table[index]`, for a 1-D table."""
+    if table.is_cuda:
+        return table[index]
+    return torch.ops.aten._unsafe_masked_index(table, index >= 0, [index], 0)
+
+
+def flat_lookup(table: Tensor) -> Callable[[Tensor, Tensor | int], Tensor]:
+    """(row, column) -> entry, for a 2-D table of any width."""
+    if table.is_cuda:
+        return lambda row, column: table[row, column]
+    # The last term is zero. Inductor inlines a tensor that reads nothing, and the width would come with it.
+    row_starts = torch.arange(table.shape[0]) * table.shape[1] + table[:, 0].clamp(0, 0)
+    # The template can capture only tensors that are already in memory.
+    entries, starts = force_stride_order(table.flatten(), (1,)), force_stride_order(row_starts, (1,))
+    return lambda row, column: lookup(entries, lookup(starts, row) + column)
