@@ -4,6 +4,8 @@ import typer
 
 from flexdkv.cli.console import console
 from flexdkv.cli.convert import convert
+from flexdkv.cli.evaluate import evaluate
+from flexdkv.cli.learn import learn
 from flexdkv.cli.show import show
 
 app = typer.Typer(
@@ -12,8 +14,10 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+app.command()(learn)
 app.command()(show)
 app.command()(convert)
+app.command("eval")(evaluate)
 
 
 def main() -> None:

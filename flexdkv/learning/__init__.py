@@ -1,1 +1,5 @@
-"""Learning a pattern for a model."""
+"""Learning a pattern for a frozen model."""
+
+from flexdkv.learning.learner import learn
+
+__all__ = ["learn"]

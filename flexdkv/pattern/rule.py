@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask
+from torch.nn.functional import pad
 
 from flexdkv.architecture import Architecture
 from flexdkv.files import PathLike, read_tensors, write_tensors
@@ -76,13 +77,16 @@ class Pattern:
 
     def token_mask(self, context: int, layer: int | None = None) -> Tensor:
         """Which of `context` tokens stay: bool [layers, KV heads, context], or one layer's slice of it."""
-        _check_context(context)
         bits = self.bits if layer is None else self.bits[layer]
+        return pad(bits, (0, 1), value=True)[..., self.token_bins(context)]
+
+    def token_bins(self, context: int) -> Tensor:
+        """The bin of each of `context` tokens; those that always stay get `bins`, one past the last."""
+        _check_context(context)
         position = torch.arange(context)
         beyond_recent = context - 1 - position - self.recent
-        bin_index = beyond_recent // self.block
-        protected = (position < self.sink) | (beyond_recent < 0) | (bin_index >= self.bins)
-        return bits[..., bin_index.clamp(0, self.bins - 1)] | protected
+        protected = (position < self.sink) | (beyond_recent < 0)
+        return (beyond_recent // self.block).clamp(max=self.bins).masked_fill(protected, self.bins)
 
     def kept_tokens(self, context: int) -> Tensor:
         """Tokens stored per head, [layers, KV heads]. A sliding layer stores its window, whatever its bits."""
@@ -191,6 +195,12 @@ class Pattern:
         from flexdkv.pattern.sources import load_pattern  # which builds Patterns, so it imports this module
 
         return load_pattern(source, **format_options)
+
+    def push_to_hub(self, repo_id: str, **options: Any) -> str:
+        """Upload to a Hub repository, for `load(repo_id)`. Options: `filename`, `private`."""
+        from flexdkv.pattern.hub import push  # which imports this module
+
+        return push(self, repo_id, **options)
 
     def __repr__(self) -> str:
         return (
