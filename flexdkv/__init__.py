@@ -7,12 +7,35 @@ if TYPE_CHECKING:
     from flexdkv.hf.cache import PackedCache
     from flexdkv.hf.patching import patch, prefill, unpatch
     from flexdkv.learning import learn
+    from flexdkv.methods.depth import FreqDepthKV
+    from flexdkv.methods.residual import ResidualKV
+    from flexdkv.methods.seams import Codec, KeepAll, Selector
+    from flexdkv.methods.struct import StructKV
     from flexdkv.pattern import Pattern
 
-__all__ = ["PackedCache", "Pattern", "learn", "patch", "prefill", "unpatch"]
+__all__ = [
+    "Codec",
+    "FreqDepthKV",
+    "KeepAll",
+    "PackedCache",
+    "Pattern",
+    "ResidualKV",
+    "Selector",
+    "StructKV",
+    "learn",
+    "patch",
+    "prefill",
+    "unpatch",
+]
 
 # Resolved on first use, so that `flexdkv --help` does not wait for torch.
 _HOMES = {
+    "Codec": "flexdkv.methods.seams",
+    "FreqDepthKV": "flexdkv.methods.depth",
+    "KeepAll": "flexdkv.methods.seams",
+    "ResidualKV": "flexdkv.methods.residual",
+    "Selector": "flexdkv.methods.seams",
+    "StructKV": "flexdkv.methods.struct",
     "PackedCache": "flexdkv.hf.cache",
     "Pattern": "flexdkv.pattern",
     "learn": "flexdkv.learning",

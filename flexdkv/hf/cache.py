@@ -45,6 +45,7 @@ class PackedCache(Cache):
         self.origin: Origin | None = None
         self.position = torch.empty(0, dtype=torch.int32)  # [B]: real tokens seen
         self.graph: Any = None  # the captured decode step
+        self.next_coding = 0  # a codec has nothing to do before this many columns
         self._seen = 0  # columns seen, padding included
         self._floor = 0  # crop stops here: tokens before it may be gone
         self._real: Tensor | None = None  # [B, columns]: zero on padding; later columns are all real
@@ -150,6 +151,8 @@ class PackedCache(Cache):
             self._shared = True
             for layout in self.layouts:
                 layout.select(sequences.numpy(), batch)
+                if layout.archives:  # a graph holds the addresses of each sequence's own
+                    self.graph = None
             if self._real is not None:
                 self._real = self._real[sequences]
             if len(sequences) == batch:
@@ -217,8 +220,17 @@ class PackedCache(Cache):
 
     def move(self, devices: list[torch.device]) -> None:
         """Put each layer on its device."""
-        self.layouts = [layout.to(device) for layout, device in zip(self.layouts, devices, strict=True)]
+        moved: dict[torch.device, dict[int, Tensor]] = {device: {} for device in devices}
+        self.layouts = [
+            layout.to(device, moved[device]) for layout, device in zip(self.layouts, devices, strict=True)
+        ]
         self._place(self.position.to(devices[0]))
+
+    def replace_layouts(self, layouts: list[Layout], *, whole_tail: int) -> None:
+        """After a codec took tokens from the pools, leaving at least the last `whole_tail`."""
+        self.layouts, self.graph = layouts, None
+        self._floor = max(self._floor, self._seen - whole_tail)
+        self._set_room(0)
 
     def make_room(self, tokens: int) -> None:
         if tokens > self._room:
@@ -248,11 +260,17 @@ class PackedCache(Cache):
     def graph_state(self) -> list[Tensor]:
         """The tensors whose addresses a captured step depends on."""
         states = (layout.state() for layout in self.layouts)
-        return [self.position, *(x for state in states for x in (state.pages[0], state.table))]
+        own = [x for state in states for x in (state.pages[0], state.table)]
+        scratch = [lists[0] for layout in self.layouts for lists in layout.scratch_lists.values()]
+        return [self.position, *own, *scratch]
 
     def is_traceable(self) -> bool:
         """Whether a pass needs nothing from the host, so that it can join a user's graph."""
-        return self._reserved and self.request is None and not any(layout.stale for layout in self.layouts)
+        return (
+            self._reserved
+            and self.request is None
+            and not any(layout.stale or layout.archives for layout in self.layouts)
+        )
 
     def enter_traced(self, tokens: int) -> None:
         self._traced = True

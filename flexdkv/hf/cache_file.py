@@ -1,5 +1,6 @@
 """The saved form of a PackedCache."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from flexdkv.files import PathLike, read_tensors, write_tensors
 from flexdkv.hf.origin import Origin
+from flexdkv.pool.archive import Archive
 from flexdkv.pool.codec import SLOT_CODECS
 from flexdkv.pool.layout import Layout
 from flexdkv.pool.storage import BLOCK, NO_BLOCK, Pool
@@ -28,6 +30,15 @@ def write_cache(path: PathLike, contents: Contents) -> None:
     tensors = {"positions": torch.from_numpy(contents.positions)}
     if contents.real is not None:
         tensors["real"] = contents.real
+    names: dict[int, str] = {}
+
+    def stored(tensor: Tensor) -> str:
+        """Its name in the file. Layers and beams share tensors, and each is written once."""
+        if id(tensor) not in names:
+            names[id(tensor)] = f"archive.{len(names)}"
+            tensors[names[id(tensor)]] = tensor.to("cpu", copy=True)
+        return names[id(tensor)]
+
     layers = []
     for index, layout in enumerate(contents.layouts):
         pages, blocks = layout.own_pages(contents.positions)
@@ -35,7 +46,8 @@ def write_cache(path: PathLike, contents: Contents) -> None:
         named |= {"blocks": torch.from_numpy(blocks), "dropped": torch.from_numpy(layout.dropped)}
         named["constants"] = layout.constants
         tensors |= {f"{index}.{name}": tensor for name, tensor in named.items()}
-        layers.append({"codec": layout.codec.name, "pages": len(pages)})
+        archives = [[_describe(archive, stored) for archive in own] for own in layout.archives]
+        layers.append({"codec": layout.codec.name, "pages": len(pages), "archives": archives})
     header = {
         "origin": contents.origin.to_json(),
         "seen": contents.seen,
@@ -60,7 +72,7 @@ def read_cache(path: PathLike) -> Contents:
                 zip(header["layers"], origin.architecture.windows, strict=True)
             )
         ]
-    except (KeyError, IndexError, TypeError, ValueError, RuntimeError) as error:
+    except (AttributeError, KeyError, IndexError, TypeError, ValueError, RuntimeError) as error:
         raise ValueError(f"{path} is not a valid cache: {type(error).__name__}: {error}") from None
     return Contents(origin, layouts, positions, header["seen"], header["floor"], real)
 
@@ -92,7 +104,31 @@ def _read_layer(
     _require(
         ((blocks >= np.where(needed, 0, NO_BLOCK)) & (blocks < size)).all(), f"block lists in layer {index}"
     )
+    layout.archives = [tuple(_rebuild(fields, tensors) for fields in own) for own in layer["archives"]]
+    heads = [sum(archive.heads for archive in own) for own in layout.archives]
+    _require(heads in ([], [len(origin.heads)] * len(positions)), f"archives in layer {index}")
+    _require(
+        all(0 <= a.tokens <= positions.max() for own in layout.archives for a in own),
+        f"archives in layer {index}",
+    )
     return layout
+
+
+def _describe(archive: Archive, stored: Callable[[Tensor], str]) -> dict[str, Any]:
+    return {
+        "heads": archive.heads,
+        "tokens": archive.tokens,
+        "tensors": {name: stored(x) for name, x in archive.tensors.items()},
+        "weights": {name: stored(x) for name, x in archive.weights.items()},
+        "exact_positions": stored(archive.exact_positions),
+    }
+
+
+def _rebuild(fields: dict[str, Any], tensors: dict[str, Tensor]) -> Archive:
+    held, weights = (
+        {name: tensors[key] for name, key in fields[part].items()} for part in ("tensors", "weights")
+    )
+    return Archive(fields["heads"], fields["tokens"], held, weights, tensors[fields["exact_positions"]])
 
 
 def _require(holds: Any, what: str) -> None:

@@ -1,10 +1,11 @@
 """What `patch` settled for one model."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from flexdkv.hf.context import Context
 from flexdkv.hf.origin import Origin
-from flexdkv.methods.seams import Selector
+from flexdkv.methods.seams import Codec, Selector
 from flexdkv.pool.codec import SlotCodec
 from flexdkv.pool.compiling import can_compile
 
@@ -13,11 +14,14 @@ from flexdkv.pool.compiling import can_compile
 class Engine:
     origin: Origin
     selector: Selector
+    codec: Codec | None
     slot_codec: SlotCodec
     sample: Context  # keys and values of some fixed tokens; widens the range that a short prompt shows
     softcap: float | None
     compile: bool
     whole_layers: bool  # False where a layer cannot be traced; then only its attention is compiled
+    overridden: list[tuple[Any, str]] = field(default_factory=list)  # what `unpatch` restores
+    hooks: list[Any] = field(default_factory=list)
 
     def compiles(self, device_type: str) -> bool:
         return self.compile and can_compile(device_type)

@@ -12,6 +12,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPast
 from flexdkv.hf import graph
 from flexdkv.hf.cache import PackedCache
 from flexdkv.hf.chunking import StopPass
+from flexdkv.hf.coding import code_aged_tokens
 from flexdkv.hf.decode import Append
 from flexdkv.hf.engine import Engine
 from flexdkv.hf.origin import sample_context
@@ -131,6 +132,8 @@ def _run_prompt(decoder: Any, cache: PackedCache, tokens: Tokens, kwargs: dict[s
 def _run(decoder: Any, cache: PackedCache, tokens: Tokens, kwargs: dict[str, Any], *, is_turn: bool) -> Any:
     engine: Engine = decoder.flexdkv
     _check_continues(cache, tokens)
+    if cache.layouts:
+        code_aged_tokens(engine, cache)
     if not cache.layouts or (is_turn and engine.selector.prunes_turn(tokens.length)):
         return _prune_turn(decoder, cache, tokens, kwargs)
     cache.make_room(tokens.length)
@@ -160,6 +163,7 @@ def _prune_turn(decoder: Any, cache: PackedCache, tokens: Tokens, kwargs: dict[s
         else:
             turn = LaterTurn(engine, cache, real, step, chunk)
         output = _call_decoder(decoder, tokens, step, turn, kwargs, cache)
+        turn.finish()
         cache.finish_turn(step, tokens.attention_mask, pruned=turn.pruned)
     return output
 

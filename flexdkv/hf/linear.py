@@ -7,6 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from flexdkv.pool.compiling import can_compile, compile_settings, kernel
+
+_LARGE_HEAD = 2**20  # weights; below this, calling a compiled graph costs more than it saves
+
 
 class RowProducts(TorchFunctionMode):
     """Within a compiled region, rewrites `linear` on a single row as a multiply and a sum.
@@ -20,6 +24,21 @@ class RowProducts(TorchFunctionMode):
         if func is nn.functional.linear and not kwargs and _is_one_row(*args[:2]):
             return _row_product(*args)
         return func(*args, **(kwargs or {}))
+
+
+def head_forward(head: nn.Linear, input: Tensor) -> Tensor:
+    """The output layer, which in a small model is a fifth of the weights."""
+    eager = not (torch.is_grad_enabled() or torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu"))
+    if (
+        eager
+        and _is_one_row(input, head.weight)
+        and head.weight.numel() >= _LARGE_HEAD
+        and can_compile("cpu")
+    ):
+        with compile_settings(), torch.inference_mode(False), torch.no_grad():
+            row = input.flatten().clone()
+            return kernel(_row_product, "cpu")(row, head.weight, head.bias).view(*input.shape[:-1], -1)
+    return nn.Linear.forward(head, input)
 
 
 def _is_one_row(x: Tensor, weight: Tensor) -> bool:

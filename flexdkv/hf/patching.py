@@ -1,61 +1,59 @@
 """`patch`, `unpatch` and `prefill`."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from flexdkv.architecture import Architecture
 from flexdkv.files import PathLike
 from flexdkv.hf.cache import PackedCache
 from flexdkv.hf.context import Context
 from flexdkv.hf.engine import Engine
 from flexdkv.hf.forward import decoder_forward, layer_forward
 from flexdkv.hf.generation import generate
-from flexdkv.hf.origin import Origin, fingerprint, sample_context
+from flexdkv.hf.linear import head_forward
 from flexdkv.hf.overrides import override, restore
 from flexdkv.hf.prefill import Prefill
 from flexdkv.hf.routing import find_decoder, route, unroute
-from flexdkv.hf.support import input_device, inspect_model, is_wrapped, local_heads
+from flexdkv.hf.setup import build_engine
+from flexdkv.hf.support import input_device
 from flexdkv.methods.distance import ByDistance
-from flexdkv.methods.seams import Selector
+from flexdkv.methods.seams import Codec, Selector
 from flexdkv.pattern import Pattern
-from flexdkv.pattern.sources import pattern_for
 from flexdkv.pool.attention import Step
-from flexdkv.pool.codec import SLOT_CODECS
-from flexdkv.pool.compiling import can_compile, compile_settings, require_cpp_compiler
+from flexdkv.pool.compiling import compile_settings
 from flexdkv.pool.dense import Scoring
 
 Model = TypeVar("Model", bound=nn.Module)
 
-_SAMPLE_TOKENS = 128
-
 
 def patch(
     model: Model,
-    pattern: Pattern | PathLike | Selector | None = None,
+    pattern: Pattern | PathLike | Selector | Codec | None = None,
     *,
     keep: float | None = None,
-    kv_dtype: str | None = None,
+    kv_dtype: str | Codec | None = None,
     compile: bool = True,
 ) -> Model:
     """Make `model` prune and pack its KV cache, and return it. Patching again replaces the settings.
 
     pattern: a Pattern, a path, a Hub name or another method's object; None is the shipped pattern.
     keep: the share of the cache's bytes that stays at the pattern's full length; None is its default.
-    kv_dtype: "int8" or "fp8" to store the kept tokens in 8 bits.
+    kv_dtype: how the kept tokens are stored: "int8", "fp8", "int4", or a codec such as ResidualKV().
     compile: False runs without generated kernels, and so without a C++ compiler.
     """
     inner = _unwrapped(model)
-    engine = _build_engine(inner, pattern, keep, kv_dtype, compile)  # all that can fail, before any change
+    engine = build_engine(inner, pattern, keep, kv_dtype, compile)  # all that can fail, before any change
     unpatch(model)
     decoder = find_decoder(inner)
     decoder.flexdkv = engine
     route(decoder)
-    for owner, name, function in _overrides(inner):
+    for owner, name, function in list(_overrides(inner, engine)):
         override(owner, name, function)
+        engine.overridden.append((owner, name))
+    if engine.selector.shortens_prefill and inner is not decoder:
+        engine.hooks.append(inner.register_forward_pre_hook(_refuse_all_logits, with_kwargs=True))
     return model
 
 
@@ -64,8 +62,10 @@ def unpatch(model: Model) -> Model:
     inner = _unwrapped(model)
     decoder = find_decoder(inner)
     if hasattr(decoder, "flexdkv"):
-        for owner, name, _ in _overrides(inner):
+        for owner, name in decoder.flexdkv.overridden:
             restore(owner, name)
+        for hook in decoder.flexdkv.hooks:
+            hook.remove()
         unroute(decoder)
         del decoder.flexdkv
     return model
@@ -97,50 +97,41 @@ def pack_context(model: nn.Module, context: Context, patterns: Sequence[Pattern]
         turn = Prefill(engine, cache, real, selectors)
         for layer, (k, v) in enumerate(context):  # patterns look at no query
             turn.store(layer, k, k, v, Scoring(1.0, engine.softcap, architecture.windows[layer]))
+        turn.finish()
         cache.finish_turn(Step.of(cache.position, real), None, pruned=turn.pruned)
     return cache
 
 
-def _build_engine(
-    model: Any, pattern: Any, keep: float | None, kv_dtype: str | None, compile: bool
-) -> Engine:
-    if kv_dtype is not None and (kv_dtype == "plain" or kv_dtype not in SLOT_CODECS):
-        raise ValueError(f"kv_dtype must be None, 'int8' or 'fp8', not {kv_dtype!r}")
-    architecture = inspect_model(model)
-    if all(architecture.windows):
-        raise ValueError(
-            f"{type(model).__name__} has nothing to prune: every layer already keeps only a sliding window"
-        )
-    if compile and input_device(model).type == "cpu" and can_compile("cpu"):
-        require_cpp_compiler()
-    slot_codec = SLOT_CODECS[kv_dtype or "plain"]
-    sample = sample_context(model, _SAMPLE_TOKENS) if kv_dtype else sample_context(model)
-    heads = local_heads(model, architecture, sample[0][0].shape[1])
-    selector = _selector(pattern, keep, model.name_or_path, architecture).for_model(architecture, heads)
-    origin = Origin(architecture, heads, slot_codec.name, fingerprint(sample))
-    softcap = getattr(find_decoder(model).config, "attn_logit_softcapping", None)
-    return Engine(
-        origin, selector, slot_codec, sample if kv_dtype else [], softcap, compile, not is_wrapped(model)
-    )
-
-
-def _selector(pattern: Any, keep: float | None, model_name: str, architecture: Architecture) -> Selector:
-    if isinstance(pattern, Selector):
-        if keep is not None:
-            raise ValueError(f"keep is a pattern's budget; give {type(pattern).__name__} its own")
-        return pattern
-    found = pattern_for(pattern, model_name, architecture)
-    found = replace(found, architecture=architecture)  # so that `keep` counts sliding layers rightly
-    return ByDistance(found if keep is None else found.at(keep))
-
-
-def _overrides(model: Any) -> list[tuple[Any, str, Any]]:
+def _overrides(model: Any, engine: Engine) -> Iterator[tuple[Any, str, Any]]:
     decoder = find_decoder(model)
-    overrides = [
-        (decoder, "forward", decoder_forward),
-        *((x, "forward", layer_forward) for x in decoder.layers),
-    ]
-    return [*overrides, (model, "generate", generate)] if hasattr(model, "generate") else overrides
+    yield decoder, "forward", decoder_forward
+    yield from ((layer, "forward", layer_forward) for layer in decoder.layers)
+    if hasattr(model, "generate"):
+        yield model, "generate", generate
+    if (
+        engine.compile
+        and type(head := model.get_output_embeddings()) is nn.Linear
+        and "forward" not in vars(head)
+    ):
+        yield head, "forward", head_forward
+
+
+def _refuse_all_logits(model: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    """Where a selector shortens the prefill, only the last token is sure to reach the head."""
+    cache = kwargs.get("cache", kwargs.get("past_key_values"))
+    if cache is None and kwargs.get("use_cache") is False:
+        return
+    if cache is not None and (cache.get_seq_length() or getattr(cache, "request", None)):
+        return
+    if (
+        kwargs.get("labels") is not None
+        or not isinstance(kept := kwargs.get("logits_to_keep"), int)
+        or kept != 1
+    ):
+        raise ValueError(
+            "this method shortens the prefill, so it has no logits for every position: pass "
+            "logits_to_keep=1, or use_cache=False for a dense pass"
+        )
 
 
 def _unwrapped(model: Any) -> Any:

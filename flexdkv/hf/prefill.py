@@ -10,8 +10,10 @@ from torch.nn.utils.rnn import pad_sequence
 
 from flexdkv.hf.cache import PackedCache
 from flexdkv.hf.chunking import CHUNK_TOKENS, run_in_chunks
+from flexdkv.hf.coding import code_prompt, note_positions
 from flexdkv.hf.decode import attend_to_pool
 from flexdkv.hf.engine import Engine
+from flexdkv.hf.reading import Reading
 from flexdkv.hf.tokens import along_tokens
 from flexdkv.methods.seams import LayerPrompt, Selector
 from flexdkv.pool.attention import Step
@@ -75,6 +77,8 @@ class Prefill(DensePass):
         self.before = cache.positions()
         self.after = self.before + np.array(self.lengths)
         self.pruned = False
+        self._encoders = [engine.codec.encoder() for _ in selectors] if engine.codec else []
+        self._positions = (self.real.cumsum(1) - 1).int()
         self._survivors: Tensor | None = None  # [B, n]: the prompt's columns still in the pass
 
     def run_layer(
@@ -107,6 +111,12 @@ class Prefill(DensePass):
         self.cache.layouts.append(empty_layout(self.engine.slot_codec, constants, k, scoring.window))
         self._pack(layer, k, v, keep)
 
+    def finish(self) -> None:
+        """Hand the layers their archives, which a codec that spans layers has only now."""
+        archives = [encoder.finish() for encoder in self._encoders]
+        for layer in archives[0] if archives else ():
+            self.cache.layouts[layer].archives = [tuple(own[layer]) for own in archives]
+
     def _kept(self, prompts: dict[int, LayerPrompt], k: Tensor) -> Tensor:
         keep = torch.zeros(len(self.real), *k.shape[1:3], dtype=torch.bool, device=k.device)
         for sequence, prompt in prompts.items():
@@ -119,9 +129,16 @@ class Prefill(DensePass):
             raise ValueError(
                 f"a selector's keep must return bool [KV heads or 1, {length}], not {chosen.dtype} {list(chosen.shape)}"
             )
-        if prompt.scoring.window is None:
-            return chosen
-        return torch.arange(length)[None] >= length - prompt.scoring.window
+        if prompt.scoring.window is not None:
+            return torch.arange(length)[None] >= length - prompt.scoring.window
+        return self._code(sequence, prompt, chosen) if self._encoders else chosen
+
+    def _code(self, sequence: int, prompt: LayerPrompt, chosen: Tensor) -> Tensor:
+        """Give the codec its share of the chosen tokens, and return the rest."""
+        positions = self._positions[sequence]
+        if self._survivors is not None:
+            positions = positions[self._survivors[sequence]]
+        return code_prompt(self._encoders[sequence], prompt, chosen, positions[self.columns[sequence]])
 
     def _fit(self, prompt: LayerPrompt) -> Tensor:
         k, v = prompt.k, prompt.v
@@ -162,7 +179,8 @@ class LaterTurn(Prefill):
     def attend(self, module: Any, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
         layout = self.cache.layouts[module.layer_idx]
         self.pruned |= layout.reserve(self.before, k.shape[2])
-        out = attend_to_pool(self.engine, layout.state(), self.step, q, k, v, scoring)
+        state = Reading(self.engine, None).open(layout, module.layer_idx)
+        out = attend_to_pool(self.engine, state, self.step, q, k, v, scoring)
         if scoring.window is None:
             self._pack(
                 module.layer_idx, k, v, self._kept(self.prompts(module.layer_idx, q, k, v, scoring), k)
@@ -170,6 +188,10 @@ class LaterTurn(Prefill):
         else:
             self.pruned |= layout.reserve(self.after, BLOCK, tight=True)
         return out
+
+    def _code(self, sequence: int, prompt: LayerPrompt, chosen: Tensor) -> Tensor:
+        note_positions(self.cache.layouts[prompt.layer], sequence, chosen, self.before)
+        return chosen  # coded before the next pass, with all else that has aged
 
 
 def _columns(real: Tensor) -> slice | Tensor:

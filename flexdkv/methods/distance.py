@@ -18,6 +18,9 @@ class ByDistance(Selector):
         self.pattern.check_fits(architecture)
         return ByDistance(self.pattern, heads)
 
+    def at(self, keep: float) -> "ByDistance":
+        return ByDistance(self.pattern.at(keep), self.heads)
+
     def keep(self, prompt: LayerPrompt) -> Tensor:
         mask = self.pattern.token_mask(prompt.k.shape[1], prompt.layer)
         return mask if self.heads is None else mask[self.heads.start : self.heads.stop]

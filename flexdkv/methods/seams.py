@@ -1,13 +1,18 @@
 """What a method may decide. The engine knows these interfaces, and no method by name."""
 
+from collections import defaultdict
 from collections.abc import Callable
-from typing import NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from flexdkv.architecture import Architecture
+from flexdkv.methods.rotation import Rotation
+from flexdkv.pool.archive import Archive
 from flexdkv.pool.dense import Scoring
+from flexdkv.pool.storage import BLOCK
 
 
 class LayerPrompt(NamedTuple):
@@ -25,7 +30,7 @@ Preview = Callable[[Callable[[int, LayerPrompt], None], int], None]
 
 
 class Selector:
-    """Chooses which tokens of a prompt stay. This base class keeps them all."""
+    """Chooses which tokens of a prompt stay. For a plain method, override `keep`."""
 
     shortens_prefill = False  # whether `survivors` may return indices
 
@@ -33,13 +38,17 @@ class Selector:
         """The selector to use on a model of which this process holds these KV heads, or a ValueError."""
         return self
 
+    def at(self, keep: float) -> "Selector":
+        """This selector with the budget that `patch` was given."""
+        raise ValueError(f"{type(self).__name__} has no budget to set: drop keep")
+
     def for_prompts(self, lengths: list[int], preview: Preview) -> list["Selector"]:
         """One selector for each sequence of a batch; return new objects to carry state across layers."""
         return [self] * len(lengths)
 
     def keep(self, prompt: LayerPrompt) -> Tensor:
         """Bool [Hkv, T], or [1, T] for all heads alike. Called on each layer in order; sliding ones ignore it."""
-        return torch.ones(1, prompt.k.shape[1], dtype=torch.bool)
+        raise NotImplementedError
 
     def survivors(self, layer: int) -> Tensor | None:
         """The sorted indices of the tokens that go on past this layer, or None for all."""
@@ -48,3 +57,102 @@ class Selector:
     def prunes_turn(self, length: int) -> bool:
         """Whether `keep` also applies to a later turn of this length. If not, the turn is stored whole."""
         return False
+
+
+class KeepAll(Selector):
+    """Drops nothing. With a `kv_dtype`, it gives plain quantisation."""
+
+    def keep(self, prompt: LayerPrompt) -> Tensor:
+        return torch.ones(1, prompt.k.shape[1], dtype=torch.bool)
+
+
+class Strip(NamedTuple):
+    """The tokens that some KV heads of one sequence and layer hold alike, offered to a codec."""
+
+    layer: int
+    k: Tensor  # [heads, n, D], rotated
+    v: Tensor
+    positions: Tensor  # int32 [n], on the host
+    coded: slice  # the tokens to code, in whole blocks; the others stay exact in the pool
+    q: Tensor | None = None  # [heads, G, T, D]: the prompt's queries times the softmax scale; at prefill only
+
+
+# (function, *tensors): calls the function, compiled unless the model was patched with compile=False.
+Launch = Callable[..., Any]
+
+
+class Codec:
+    """Stores old tokens in a form of its own, which is decoded into scratch blocks at each step.
+
+    For a plain method, override `encode` and `decode`.
+    """
+
+    sink = 8  # the first tokens stay exact
+    tail = BLOCK  # and so do at least this many of the newest
+    grows = True  # whether later tokens are coded too, as they age
+
+    def for_model(self, architecture: Architecture, rotation: Rotation, *, pruned: bool) -> "Codec":
+        """The codec to use on this model, or a ValueError. `pruned` says that a selector drops tokens first."""
+        return self
+
+    def at(self, keep: float) -> "Codec":
+        """This codec with the budget that `patch` was given."""
+        raise ValueError(f"{type(self).__name__} has no budget to set: drop keep")
+
+    @property
+    def format(self) -> str:
+        """A saved cache is read only by a codec of the same format."""
+        return type(self).__name__
+
+    def coded_span(self, archive: Archive, tokens: int, head_dim: int) -> slice:
+        """Which of the `tokens` that are still exact to add to `archive`."""
+        return slice(self.sink, self.sink + max(tokens - self.sink - self.tail, 0) // BLOCK * BLOCK)
+
+    def encode(self, archive: Archive, strip: Strip) -> Archive:
+        """`archive`, which may be empty, with the strip's coded tokens added."""
+        raise NotImplementedError
+
+    def decode(
+        self, archive: Archive, layer: int, picks: Tensor | None, launch: Launch
+    ) -> tuple[Tensor, Tensor]:
+        """Keys and values [heads, n, D], in any order: of all tokens, or of those that the reader picked."""
+        raise NotImplementedError
+
+    def encoder(self) -> "Encoder":
+        """For one sequence's prompt. A codec that spans layers returns its own."""
+        return Encoder(self)
+
+    def reader(self) -> "Reader":
+        """For one sequence's decode step."""
+        return Reader()
+
+
+class Encoder:
+    def __init__(self, codec: Codec) -> None:
+        self.codec = codec
+        self.archives: dict[int, list[Archive]] = defaultdict(list)  # by layer, in the order of their heads
+
+    def add(self, strip: Strip) -> None:
+        self.archives[strip.layer].append(extend(self.codec, Archive(len(strip.k)), strip))
+
+    def finish(self) -> dict[int, list[Archive]]:
+        return self.archives
+
+
+class Reader:
+    """Chooses which coded tokens a step reads. This base class reads them all."""
+
+    def picks(self, layer: int) -> Tensor | None:
+        """Indices into the layer's archive, in whole blocks, or None for all."""
+        return None
+
+    def observe(self, layer: int, q: Tensor, k: Tensor) -> None:
+        """After each layer: its query [Hq, D], and the keys [Hkv, n, D] that were decoded for it."""
+
+
+def extend(codec: Codec, archive: Archive, strip: Strip) -> Archive:
+    """`codec.encode`, with the engine's own bookkeeping."""
+    start, stop = strip.coded.start, strip.coded.stop
+    coded = codec.encode(archive, strip) if stop > start else archive
+    exact = torch.cat([strip.positions[:start], strip.positions[stop:]])
+    return replace(coded, tokens=archive.tokens + stop - start, exact_positions=exact)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
-from flexdkv.pool.codec import Operands
+from flexdkv.pool.codec import Operands, widen
 from flexdkv.pool.compiling import per_sequence
 from flexdkv.pool.dense import Scoring, soft_cap
 from flexdkv.pool.layout import LayerState
@@ -116,7 +116,7 @@ def _flex(operands: Operands, mask: BlockMask, scoring: Scoring, *, decoding: bo
     q, k, v, key_scale = operands
     options = kernel_options(q, k, decoding=decoding)
     if not q.is_cuda:  # only the GPU kernel widens 8-bit numbers as it reads them
-        k, v = k.to(q.dtype), v.to(q.dtype)
+        k, v = widen(k, q.dtype), widen(v, q.dtype)
     slot_scale = None if key_scale is None else key_scale.flatten()
 
     def score_mod(score: Tensor, row: Tensor, head: Tensor, query: Tensor, slot: Tensor) -> Tensor:

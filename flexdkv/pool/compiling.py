@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-
 _INDUCTOR_OPTIONS: dict[str, Any] = {
     # The CPU's FlexAttention template fails when Inductor offers it an epilogue.
     "cpu": {"epilogue_fusion": False},

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from flexdkv.pool.archive import Archive
 from flexdkv.pool.codec import SlotCodec
 from flexdkv.pool.compiling import per_sequence, resident
 from flexdkv.pool.storage import BLOCK, NO_BLOCK, Pool
@@ -48,6 +49,10 @@ class Layout:
         self.pool, self.codec, self.constants, self.window = pool, codec, constants, window
         self.blocks = np.full((len(constants), _LIST_STEP), NO_BLOCK) if blocks is None else blocks
         self.dropped = np.zeros(len(constants), np.int64) if dropped is None else dropped
+        self.archives: list[
+            tuple[Archive, ...]
+        ] = []  # per sequence, if a codec holds this layer's old tokens
+        self.scratch_lists: dict[tuple[int, ...], tuple[Tensor, ...]] = {}
         self.stale = True  # the device's copy of the lists is out of date
         self._on_device: tuple[Tensor, ...] = ()
         pool.holders.add(self)
@@ -98,6 +103,7 @@ class Layout:
     def fork(self) -> "Layout":
         fork = copy.copy(self)
         fork.blocks, fork.stale, fork._on_device = self.blocks.copy(), True, ()
+        fork.archives, fork.scratch_lists = list(self.archives), {}
         self.pool.holders.add(fork)
         return fork
 
@@ -106,15 +112,18 @@ class Layout:
         rows = np.arange(self.rows).reshape(batch, -1)[sequences].ravel()
         self.blocks, self.dropped = self.blocks[rows], self.dropped[rows]
         self.constants = self.constants[self.pool.index(rows)]
+        self.archives = [self.archives[sequence] for sequence in sequences] if self.archives else []
         self.stale = True
 
-    def to(self, device: torch.device) -> "Layout":
+    def to(self, device: torch.device, moved: dict[int, Tensor]) -> "Layout":
         if self.pool.pages[0].device == device:
             return self
         pool = Pool(tuple(page.to(device) for page in self.pool.pages))
-        return Layout(
+        layout = Layout(
             pool, self.codec, self.constants.to(device), self.window, self.blocks.copy(), self.dropped
         )
+        layout.archives = [tuple(archive.to(device, moved) for archive in own) for own in self.archives]
+        return layout
 
     def own_pages(self, positions: np.ndarray) -> tuple[tuple[Tensor, ...], np.ndarray]:
         """A copy of this cache's tokens alone, and its lists renumbered to match.
@@ -129,7 +138,9 @@ class Layout:
         np.maximum.at(fill, numbers, filled[listed])
         pages = tuple(page[self.pool.index(used)] for page in self.pool.pages)
         for page in pages:
-            page[self.pool.index(np.arange(BLOCK) >= fill[:, None])] = page.new_zeros(())
+            page.view(len(page), BLOCK, -1).view(torch.uint8)[
+                self.pool.index(np.arange(BLOCK) >= fill[:, None])
+            ] = 0
         return pages, blocks
 
     def state(self) -> LayerState:
@@ -139,7 +150,9 @@ class Layout:
 
     def tensors(self) -> list[Tensor]:
         """Every tensor that this layer keeps alive."""
-        return [*self.pool.pages, self.constants, *self._on_device]
+        archived = [x for own in self.archives for a in own for x in (*a.tensors.values(), a.exact_positions)]
+        lists = [x for tensors in self.scratch_lists.values() for x in tensors]
+        return [*self.pool.pages, self.constants, *self._on_device, *archived, *lists]
 
     def _upload(self) -> None:
         lists = block_lists(self.pool.index(self.blocks), self.pool.size)
@@ -150,7 +163,7 @@ class Layout:
         else:
             constants = per_sequence(self.constants.clone())
             self._on_device = tuple(resident(x) for x in (constants, *lists, per_sequence(new[-1])))
-        self.stale = False
+        self.stale, self.scratch_lists = False, {}
 
 
 def block_lists(blocks: Tensor, pool_size: int) -> tuple[Tensor, Tensor]:
