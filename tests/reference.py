@@ -4,6 +4,8 @@ It shares no code with flexdkv.
 """
 
 import copy
+import gc
+from types import FunctionType, ModuleType
 
 import torch
 from transformers import AttentionInterface
@@ -63,4 +65,40 @@ def _attention(module, q, k, v, mask, *, reference, scaling, softcap=None, slidi
     else:
         for start, end in turns:
             allowed[:, end:, start:end] &= kept(module.layer_idx, end - start)[:, None]
-    return dense_attention(q[0], k[0], v[0], allowed, scaling, softcap).to(q.dtype).transpose(0, 1)[None], None
+    return dense_attention(q[0], k[0], v[0], allowed, scaling, softcap).to(q.dtype).transpose(0, 1)[
+        None
+    ], None
+
+
+def assert_close(actual, expected):
+    """For float32 logits of a tiny model, which one wrongly kept or dropped token moves by far more."""
+    torch.testing.assert_close(actual, expected, atol=3e-4, rtol=1e-4)
+
+
+def generate_logits(model, *args, **kwargs):
+    """The sequences, the logits [B, new tokens, vocabulary] and the cache of a `generate` call."""
+    output = model.generate(*args, output_logits=True, return_dict_in_generate=True, **kwargs)
+    return output.sequences, torch.stack(output.logits, 1), output.cache
+
+
+def assert_generates(model, reference, ids, turns, new_tokens=4, **kwargs):
+    """Every step's logits are the reference's, for one unpadded prompt [1, T]."""
+    sequences, logits, cache = generate_logits(model, ids, max_new_tokens=new_tokens, **kwargs)
+    for sequence, own in zip(sequences, logits, strict=True):
+        assert_close(own, reference.logits(sequence, turns)[ids.shape[1] - 1 : -1])
+    return sequences, cache
+
+
+def storage_bytes(root):
+    """The bytes of every tensor that can be reached from an object, found without its help."""
+    storages, visited, queue = {}, set(), [root]
+    while queue:
+        item = queue.pop()
+        if id(item) in visited or isinstance(item, (type, ModuleType, FunctionType)):
+            continue
+        visited.add(id(item))
+        if isinstance(item, torch.Tensor):
+            storages[item.untyped_storage().data_ptr()] = item.untyped_storage().nbytes()
+        else:
+            queue += gc.get_referents(item)
+    return sum(storages.values())

@@ -1,6 +1,7 @@
 """Tiny random models and patterns."""
 
 import torch
+from hypothesis import strategies as st
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from flexdkv import Pattern
@@ -36,3 +37,23 @@ def random_pattern(layers=2, kv_heads=2, bins=40, *, block=8, sink=4, recent=16,
 def random_ids(length, batch=1, *, seed=0, device="cpu"):
     generator = torch.Generator().manual_seed(seed)
     return torch.randint(1, VOCABULARY, (batch, length), generator=generator).to(device)
+
+
+@st.composite
+def patterns(draw, layers=None, kv_heads=None):
+    return random_pattern(
+        layers or draw(st.integers(1, 3)),
+        kv_heads or draw(st.integers(1, 3)),
+        draw(st.integers(1, 40)),
+        block=draw(st.sampled_from([1, 3, 16, 64, 128])),
+        sink=draw(st.sampled_from([0, 1, 4, 128])),
+        recent=draw(st.sampled_from([0, 1, 17, 128])),
+        keep=draw(st.sampled_from([0.0, 0.3, 0.7, 1.0])),
+        seed=draw(st.integers(0, 99)),
+    )
+
+
+def left_padded(rows):
+    """Ids and attention mask for sequences of different lengths."""
+    ids = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_side="left")
+    return ids, (ids != 0).long()

@@ -36,6 +36,7 @@ class PackedCache(Cache):
 
     def __init__(self) -> None:
         super().__init__(layers=[])
+        self.info: dict[str, Any] = {}  # yours to fill with JSON; saved with the cache
         self.request: Request | None = None
         self._lock = threading.RLock()  # shared with forks, since they share the pools
         self.reset()
@@ -72,7 +73,7 @@ class PackedCache(Cache):
             self._shared = True
             fork = copy.copy(self)
             fork.layouts = [layout.fork() for layout in self.layouts]
-            fork.request = fork.graph = None
+            fork.info, fork.request, fork.graph = dict(self.info), None, None
             fork._place(self.position.clone())
             return fork
 
@@ -97,7 +98,15 @@ class PackedCache(Cache):
                 raise ValueError("the cache is empty, so there is nothing to save")
             write_cache(
                 path,
-                Contents(self.origin, self.layouts, self.positions(), self._seen, self._floor, self._real),
+                Contents(
+                    self.origin,
+                    self.layouts,
+                    self.positions(),
+                    self._seen,
+                    self._floor,
+                    self._real,
+                    self.info,
+                ),
             )
 
     @classmethod
@@ -105,7 +114,9 @@ class PackedCache(Cache):
         """Read what `save` wrote. The cache moves to the model's devices when it is first used."""
         cache = cls()
         with cache.exclusive():
-            cache.origin, cache.layouts, positions, cache._seen, cache._floor, cache._real = read_cache(path)
+            cache.origin, cache.layouts, positions, cache._seen, cache._floor, cache._real, cache.info = (
+                read_cache(path)
+            )
             cache._place(torch.from_numpy(positions).int())
         return cache
 

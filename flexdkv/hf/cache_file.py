@@ -10,7 +10,7 @@ from torch import Tensor
 from flexdkv.files import PathLike, read_tensors, write_tensors
 from flexdkv.hf.origin import Origin
 from flexdkv.pool.archive import Archive
-from flexdkv.pool.codec import SLOT_CODECS
+from flexdkv.pool.codec import SLOT_CODECS, SlotCodec
 from flexdkv.pool.layout import Layout
 from flexdkv.pool.storage import BLOCK, NO_BLOCK, Pool
 
@@ -24,6 +24,7 @@ class Contents(NamedTuple):
     seen: int
     floor: int
     real: Tensor | None
+    info: dict[str, Any]
 
 
 def write_cache(path: PathLike, contents: Contents) -> None:
@@ -53,6 +54,7 @@ def write_cache(path: PathLike, contents: Contents) -> None:
         "seen": contents.seen,
         "floor": contents.floor,
         "layers": layers,
+        "info": contents.info,
     }
     write_tensors(path, "cache", FORMAT_VERSION, tensors, header)
 
@@ -63,6 +65,10 @@ def read_cache(path: PathLike) -> Contents:
         origin = Origin.from_json(header["origin"])
         positions, real = tensors["positions"].numpy(), tensors.get("real")
         _require(positions.ndim == 1 and len(positions) > 0 and positions.dtype == np.int64, "positions")
+        _require(
+            type(header["floor"]) is type(header["seen"]) is int and isinstance(header["info"], dict),
+            "header",
+        )
         _require(0 <= header["floor"] <= header["seen"] < 2**30, "token counts")
         _require(((positions >= 0) & (positions <= header["seen"])).all(), "positions")
         _require(real is None or (real.ndim == 2 and len(real) == len(positions)), "padding mask")
@@ -74,7 +80,7 @@ def read_cache(path: PathLike) -> Contents:
         ]
     except (AttributeError, KeyError, IndexError, TypeError, ValueError, RuntimeError) as error:
         raise ValueError(f"{path} is not a valid cache: {type(error).__name__}: {error}") from None
-    return Contents(origin, layouts, positions, header["seen"], header["floor"], real)
+    return Contents(origin, layouts, positions, header["seen"], header["floor"], real, header["info"])
 
 
 def _read_layer(
@@ -91,9 +97,13 @@ def _read_layer(
     blocks, dropped = (tensors[f"{index}.{name}"].numpy() for name in ("blocks", "dropped"))
     constants = tensors[f"{index}.constants"]
     rows, size = len(positions) * len(origin.heads), len(pages[0])
-    token = torch.zeros(rows, 1, origin.architecture.head_dim)
-    shapes = [(size, BLOCK, *x.shape[2:]) for x in codec.encode(token, token, constants)]
-    _require([page.shape for page in pages] == shapes and len(constants) == rows, f"pages in layer {index}")
+    model_dtype = tensors["0.page0"].dtype if codec == SlotCodec() else torch.float32
+    token = torch.zeros(rows, 1, origin.architecture.head_dim, dtype=model_dtype)
+    expected = [((size, BLOCK, *x.shape[2:]), x.dtype) for x in codec.encode(token, token, constants)]
+    _require(
+        [(page.shape, page.dtype) for page in pages] == expected and len(constants) == rows,
+        f"pages in layer {index}",
+    )
     _require(blocks.ndim == 2 and len(blocks) == rows and dropped.shape == (rows,), f"rows in layer {index}")
     _require(blocks.dtype == dropped.dtype == np.int64, f"rows in layer {index}")
     layout = Layout(Pool(pages), codec, constants, window, blocks, dropped)

@@ -1,5 +1,6 @@
 """Turns `patch`'s arguments into an Engine. Changes nothing, so a refusal leaves the model as it was."""
 
+import os
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +15,7 @@ from flexdkv.methods.distance import ByDistance
 from flexdkv.methods.integers import Int4
 from flexdkv.methods.rotation import Rotation
 from flexdkv.methods.seams import Codec, KeepAll, Selector
+from flexdkv.pattern import Pattern
 from flexdkv.pattern.sources import pattern_for
 from flexdkv.pool.codec import SLOT_CODECS, SlotCodec
 from flexdkv.pool.compiling import can_compile, require_cpp_compiler
@@ -76,5 +78,9 @@ def _storage(kv_dtype: Any) -> tuple[SlotCodec, Codec | None]:
 def _selector(pattern: Any, model_name: str, architecture: Architecture) -> Selector:
     if isinstance(pattern, Selector):
         return pattern
+    if not isinstance(pattern, Pattern | str | os.PathLike | None):
+        raise ValueError(
+            f"pattern must be a Pattern, a path, a Hub name or a method such as StructKV(), not {pattern!r}"
+        )
     # With the model's architecture, `keep` counts sliding layers rightly.
     return ByDistance(replace(pattern_for(pattern, model_name, architecture), architecture=architecture))

@@ -48,9 +48,9 @@ def inspect_model(model: nn.Module) -> Architecture:
         raise refuse("its layers do not each call transformers' AttentionInterface once")
     if len(shapes) > 1:
         raise refuse("its layers differ in head count or width")
-    if declared := getattr(config, "layer_types", None):
-        if [kind == "sliding_attention" for kind in declared] != [window is not None for window in windows]:
-            raise refuse("its sliding layers do not tell their attention function the window")
+    declared = [kind == "sliding_attention" for kind in getattr(config, "layer_types", None) or ()]
+    if declared and declared != [window is not None for window in windows]:
+        raise refuse("its sliding layers do not tell their attention function the window")
     query_heads, kv_heads, head_dim = shapes.pop()
     shards = config.num_attention_heads // query_heads  # above 1 under tensor parallelism
     return Architecture(config.model_type, query_heads * shards, kv_heads * shards, head_dim, tuple(windows))

@@ -184,7 +184,9 @@ class Pattern:
         """Read a file that `save` wrote."""
         tensors, header = read_tensors(path, "pattern", FORMAT_VERSION)
         try:
-            architecture = header["architecture"] and Architecture.from_json(header["architecture"])
+            architecture = (
+                None if header["architecture"] is None else Architecture.from_json(header["architecture"])
+            )
             return cls(**{**tensors, **header, "architecture": architecture})
         except (KeyError, TypeError, ValueError) as error:
             raise ValueError(f"{path} is not a valid pattern: {error}") from None
