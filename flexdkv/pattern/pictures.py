@@ -61,7 +61,8 @@ def retrieval_figure(pattern: Pattern, name: str) -> Figure:
 
     figure = Figure(figsize=(10, 5.5), layout="constrained")
     figure.suptitle(f"{name}: how often a head attends to the token being retrieved", parse_math=False)
-    left, right = figure.subfigures(1, 2, width_ratios=(1, 2))
+    halves = figure.add_gridspec(1, 2, width_ratios=(1, 2))
+    left, right = figure.add_subfigure(halves[0]), figure.add_subfigure(halves[1])
     means = left.subplots()
     left.colorbar(means.imshow(strength, _SHADES, vmin=0, aspect="auto"), label="mean score")
     means.set(xlabel="query head", ylabel="layer")

@@ -1,0 +1,63 @@
+"""Runs one probe on every sequence of a cache at once."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import kl_div
+
+from flexdkv.evaluation.probes import Probe
+from flexdkv.hf.cache import PackedCache
+from flexdkv.hf.support import input_device
+
+
+def forced_logits(model: Any, cache: PackedCache, prompt: list[int], target: list[int]) -> Tensor:
+    """[sequences, len(target), vocabulary]: the predictions for `target`, each given the tokens before it."""
+    ids = _batch(model, cache, (prompt + target[:-1])[cache.get_seq_length() :])
+    return model(ids, cache=cache.fork(), logits_to_keep=len(target)).logits
+
+
+def divergences(model: Any, cache: PackedCache, probe: Probe, dense_logits: Tensor) -> list[float]:
+    dense = dense_logits.float().log_softmax(-1)
+    return [
+        float(kl_div(logits.float().log_softmax(-1), dense, reduction="batchmean", log_target=True))
+        for logits in forced_logits(model, cache, probe.prompt, probe.target)
+    ]
+
+
+def exact_matches(model: Any, cache: PackedCache, probe: Probe, begun: list[int]) -> list[float]:
+    """`begun` holds the answer's tokens that the dense pass has already chosen."""
+    start, rest = probe.target[: len(begun)], probe.target[len(begun) :]
+    if start != begun or not rest:
+        return [float(start == begun)] * cache.batch_size
+    chosen = forced_logits(model, cache, probe.prompt + begun, rest).argmax(-1).cpu()
+    return (chosen == torch.tensor(rest)).all(-1).float().tolist()
+
+
+def generated_texts(
+    model: Any, tokenizer: Any, cache: PackedCache, probe: Probe, begun: list[int]
+) -> list[str]:
+    ends = model.generation_config.eos_token_id
+    ends = ends if isinstance(ends, list) else [] if ends is None else [ends]
+    ids = _batch(model, cache, probe.prompt + begun)
+    if len(begun) < probe.limit and not set(begun) & set(ends):
+        ids = model.generate(
+            ids,
+            attention_mask=torch.ones_like(ids),
+            cache=cache.fork(),
+            max_new_tokens=probe.limit - len(begun),
+            do_sample=False,  # plain greedy decoding, whatever the checkpoint's own settings
+            num_beams=1,
+            repetition_penalty=1.0,
+            pad_token_id=ends[0] if ends else 0,
+        )
+    answers = ids[:, len(probe.prompt) :].tolist()
+    lengths = [next((i for i, token in enumerate(answer) if token in ends), None) for answer in answers]
+    return [
+        tokenizer.decode(answer[:length], skip_special_tokens=True)
+        for answer, length in zip(answers, lengths, strict=True)
+    ]
+
+
+def _batch(model: Any, cache: PackedCache, ids: list[int]) -> Tensor:
+    return torch.tensor([ids], device=input_device(model)).repeat(cache.batch_size, 1)

@@ -1,0 +1,111 @@
+"""A whole evaluation: load the tasks, make the methods, measure, and write the report."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from flexdkv.evaluation import plots, tables
+from flexdkv.evaluation.journal import Journal
+from flexdkv.evaluation.methods import DISTANCE_KV, Bench, Variant, variants_of
+from flexdkv.evaluation.probes import Task
+from flexdkv.evaluation.results import Outcome, Result, suite_means, task_results
+from flexdkv.evaluation.runner import Protocol, Runner
+from flexdkv.evaluation.tasks import Request, load_tasks
+from flexdkv.files import PathLike, replacing
+from flexdkv.hf.patching import unpatch
+from flexdkv.learning.recipe import Progress
+from flexdkv.learning.team import Team
+from flexdkv.pattern import Pattern
+
+DEFAULT_LENGTH = 4096
+_WINDOW_IF_UNSTATED = 2**22
+
+
+def evaluate(
+    model: Any,
+    tokenizer: Any,
+    out: PathLike,
+    *,
+    tasks: Sequence[str] = ("needles", "kl"),
+    methods: Sequence[str] = (DISTANCE_KV, "streaming-llm"),
+    pattern: Pattern | PathLike | None = None,
+    keep: Sequence[float] = (),
+    lengths: Sequence[int] = (),
+    samples: Sequence[int] = (),
+    seed: int = 0,
+    protocol: Protocol = Protocol(),  # noqa: B008 (it is frozen)
+    progress: Progress | None = None,
+) -> list[Result]:
+    """Measure every method at every budget on every task, and write the report into the folder `out`.
+
+    The arguments are those of `flexdkv eval`. The model is left unpatched. Inside a `torch.distributed`
+    group, every process calls this alike, measures its share of the contexts, and gets all results.
+    """
+    folder, team, progress = Path(out), Team(), progress or (lambda stage, done, total: None)
+    window = getattr(model.config.get_text_config(), "max_position_embeddings", None) or _WINDOW_IF_UNSTATED
+    request = Request(tokenizer, window, max(lengths, default=window), seed=seed)
+    lengths = sorted(set(lengths)) or [min(DEFAULT_LENGTH, window)]
+    loaded = load_tasks(tasks, lengths, request, samples)
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        bench = Bench(unpatch(model), tokenizer, pattern, max(lengths), folder, progress)
+        variants = variants_of(methods, keep, bench)
+        results = _measure(
+            Runner(bench, variants, Journal(folder, team.rank), protocol), loaded, team, progress
+        )
+    finally:
+        unpatch(model)
+    if team.leads:
+        settings = {
+            "model": model.name_or_path,
+            "dtype": str(model.dtype).removeprefix("torch."),
+            "device": model.device.type,
+            "seed": seed,
+            "after_question": protocol.after_question,
+            "max_new_tokens": protocol.max_new_tokens,
+            "notes": {variant.name: variant.method.note for variant in variants if variant.method.note},
+            "versions": {name: version(name) for name in ("flexdkv", "torch", "transformers")},
+        }
+        _write_report(folder, settings, results)
+        _draw(bench, variants, results, protocol)
+    return results
+
+
+def _measure(runner: Runner, tasks: Sequence[Task], team: Team, progress: Progress) -> list[Result]:
+    work = [(number, index) for number, task in enumerate(tasks) for index in range(len(task.cases))]
+    mine, outcomes = team.share(work), {}
+    for done, (number, index) in enumerate(mine):
+        progress("Contexts", done, len(mine))
+        probes = tasks[number].cases[index]()
+        outcomes[number, index] = list(map(Outcome.of, probes, runner.run(probes)))
+    for part in team.gather(outcomes):
+        outcomes |= part
+    results = []
+    for number, task in enumerate(tasks):
+        in_order = [outcome for index in range(len(task.cases)) for outcome in outcomes[number, index]]
+        results += task_results(task, runner.variants, in_order)
+    return results + suite_means(tasks, results)
+
+
+def _write_report(folder: Path, settings: dict[str, Any], results: Sequence[Result]) -> None:
+    texts = {
+        "results.json": json.dumps(settings | {"results": list(map(asdict, results))}),
+        "results.md": tables.markdown(results, settings["notes"], settings["after_question"]),
+    }
+    for name, text in texts.items():
+        with replacing(folder / name) as scratch:
+            scratch.write_text(text, encoding="utf-8")
+
+
+def _draw(bench: Bench, variants: Sequence[Variant], results: Sequence[Result], protocol: Protocol) -> None:
+    where = "after" if protocol.after_question else "before"
+    title = f"{Path(bench.model.name_or_path).name}, pruned {where} the question"
+    plots.budget_figure(results, title).savefig(bench.folder / "bytes.png", dpi=110)
+    ours = any(variant.name == DISTANCE_KV for variant in variants)
+    protected = (bench.pattern.sink, bench.pattern.recent) if ours else (0, 0)
+    for task in dict.fromkeys(result.task for result in results if result.needles):
+        grid = [result for result in results if result.task == task]
+        plots.needle_figure(grid, title, *protected).savefig(bench.folder / f"{task}.png", dpi=110)

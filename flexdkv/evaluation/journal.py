@@ -1,0 +1,58 @@
+"""Finished measurements on disk, so that a killed run resumes and a wider run reuses them."""
+
+import contextlib
+import hashlib
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from flexdkv.pattern import Pattern
+
+
+class Entry(NamedTuple):
+    kept: float  # share of the dense cache's bytes
+    value: float | str  # a generated answer stays text, and is scored when the report is made
+
+
+class Journal:
+    """One append-only file per process. Keys are digests of all that a measurement depends on."""
+
+    def __init__(self, folder: Path, rank: int = 0) -> None:
+        self.path = folder / f"journal-{rank}.jsonl"
+        self.entries: dict[str, Entry] = {}
+        for path in sorted(folder.glob("journal-*.jsonl")):
+            for line in path.read_bytes().splitlines():
+                with contextlib.suppress(ValueError, TypeError):  # a line that a kill cut short is done again
+                    key, *entry = json.loads(line)
+                    self.entries[key] = Entry(*entry)
+
+    def add(self, entries: Mapping[str, Entry]) -> None:
+        self.entries.update(entries)
+        with self.path.open("a", encoding="ascii") as file:
+            # The newline comes first, to close any line that was cut short.
+            file.write("".join(f"\n{json.dumps([key, *entry])}" for key, entry in entries.items()))
+
+
+def digest(*parts: Any) -> str:
+    """Of plain values, tensors and patterns by their contents, and of anything else by its repr."""
+
+    def contents(value: Any) -> Any:
+        if isinstance(value, Pattern):
+            return [value.block, value.sink, value.recent, value.bits]
+        if isinstance(value, torch.Tensor):
+            data = value.detach().cpu().contiguous().view(torch.uint8).numpy().tobytes()
+            return [str(value.dtype), value.shape, hashlib.sha256(data).hexdigest()]
+        return repr(value)
+
+    return hashlib.sha256(json.dumps(parts, default=contents).encode()).hexdigest()[:24]
+
+
+def model_digest(model: Any) -> str:
+    """Of the configuration and a scatter of every weight, so that a fine-tuned copy is another model."""
+    weights = [
+        weight.flatten()[:: weight.numel() // 64 + 1] for weight in model.parameters() if not weight.is_meta
+    ]
+    return digest(model.config.to_json_string(), weights)

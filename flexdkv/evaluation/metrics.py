@@ -1,0 +1,64 @@
+"""Scores from 0 to 1 for an answer, given its references."""
+
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Sequence
+
+
+def any_found(references: Sequence[str], answer: str) -> float:
+    return float(share_found(references, answer) > 0)
+
+
+def share_found(references: Sequence[str], answer: str) -> float:
+    answer = _folded(answer)
+    return sum(_folded(reference) in answer for reference in references) / len(references)
+
+
+def found_verbatim(references: Sequence[str], answer: str) -> float:
+    return float(any(reference in answer for reference in references))
+
+
+def exact(references: Sequence[str], answer: str) -> float:
+    """Equal, but for case, spacing and a closing full stop."""
+    return float(_folded(answer).rstrip(".") in {_folded(reference).rstrip(".") for reference in references})
+
+
+def first_number(references: Sequence[str], answer: str) -> float:
+    found, wanted = (re.search(r"\d+(\.\d+)?", text) for text in (answer, references[0]))
+    return float(bool(found and wanted and float(found[0]) == float(wanted[0])))
+
+
+def character_f1(references: Sequence[str], answer: str) -> float:
+    """F1 over letters and digits, for languages that put no spaces between words."""
+    given, *wanted = (Counter(filter(str.isalnum, _folded(text))) for text in (answer, *references))
+    return max(2 * (given & own).total() / max(1, given.total() + own.total()) for own in wanted)
+
+
+def rouge_lsum(references: Sequence[str], answer: str) -> float:
+    from rouge_score.rouge_scorer import RougeScorer
+
+    return RougeScorer(["rougeLsum"]).score_multi(list(references), answer)["rougeLsum"].fmeasure
+
+
+def chosen_option(options: Sequence[str], references: Sequence[str], answer: str) -> float:
+    """Whether the answer names the right option: by the first lone option letter, or else by its text."""
+    letters = "".join(chr(ord("A") + index) for index in range(len(options)))
+    # A capital that begins a sentence, as in "A letter arrives", is a word.
+    if letter := re.search(rf"\b[{letters}]\b(?! (?!is\b)[a-z])", answer):
+        return float(letter[0] in references or options[letters.index(letter[0])] in references)
+    return any_found([option for option in options if option in references] or references, answer)
+
+
+def closest_function(candidates: Sequence[str], references: Sequence[str], answer: str) -> float:
+    """Whether, by BLEU, the answer's code is closest to the reference of all candidates, at 0.8 or more."""
+    from nltk.translate.bleu_score import SmoothingFunction, sentence_bleu
+
+    fenced = re.search(r"```[^\n]*\n(.*?)(?:```|\Z)", answer, re.DOTALL)
+    words, smoothing = (fenced[1] if fenced else answer).split(), SmoothingFunction().method4
+    bleu = {code: sentence_bleu([code.split()], words, smoothing_function=smoothing) for code in candidates}
+    return float(bleu[references[0]] == max(bleu.values()) >= 0.8)
+
+
+def _folded(text: str) -> str:
+    return " ".join(unicodedata.normalize("NFKC", text).casefold().split())

@@ -1,0 +1,135 @@
+"""Crosses probes with methods. One dense prefill serves every static pattern, each as a row of one batch."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from itertools import groupby
+
+import torch
+from torch import Tensor
+
+from flexdkv.evaluation import answers
+from flexdkv.evaluation.journal import Entry, Journal, digest, model_digest
+from flexdkv.evaluation.methods import Bench, OwnPrefill, Setup, Variant
+from flexdkv.evaluation.probes import Probe
+from flexdkv.hf.cache import PackedCache
+from flexdkv.hf.context import Context, record_context
+from flexdkv.hf.patching import pack_context, patch, prefill
+from flexdkv.hf.support import input_device
+from flexdkv.pattern import Pattern
+
+
+@dataclass(frozen=True)
+class Protocol:
+    after_question: bool = False  # prune where plain `generate` does
+    max_new_tokens: int | None = None  # lowers the tasks' own limits
+    cache_bytes: float = 8e9  # for the rows of one batch; a single row may take more
+    compile: bool = True
+
+
+class Runner:
+    """Leaves the model patched."""
+
+    def __init__(
+        self, bench: Bench, variants: Sequence[Variant], journal: Journal, protocol: Protocol
+    ) -> None:
+        self.bench, self.variants, self.journal, self.protocol = bench, variants, journal, protocol
+        self.model, self.model_key = bench.model, model_digest(bench.model)
+        self._patch_dense()
+
+    @torch.no_grad()
+    def run(self, probes: Sequence[Probe]) -> list[list[Entry]]:
+        """[probe][variant], measuring only what the journal lacks."""
+        probes = [self._as_run(probe) for probe in probes]
+        longest = max(probes, key=lambda probe: probe.boundary)
+        shared = cache(partial(self._record, longest))
+        entries = []
+        for _, same_context in groupby(probes, lambda probe: probe.prompt[: probe.boundary]):
+            group = list(same_context)
+            is_prefix = group[0].prompt[: group[0].boundary] == longest.prompt[: group[0].boundary]
+            entries += self._run_group(group, shared if is_prefix else cache(partial(self._record, group[0])))
+        return entries
+
+    def _as_run(self, probe: Probe) -> Probe:
+        late = self.protocol.after_question and probe.kind != "kl"
+        limit = min(probe.limit, self.protocol.max_new_tokens or probe.limit)
+        return replace(probe, limit=limit, boundary=len(probe.prompt) if late else probe.boundary)
+
+    def _run_group(self, probes: list[Probe], context: Callable[[], Context]) -> list[list[Entry]]:
+        """For probes with one context and boundary."""
+        ids, done = probes[0].prompt[: probes[0].boundary], self.journal.entries
+        setups = [variant.setup(len(ids)) for variant in self.variants]
+        setup_keys = [digest(setup if isinstance(setup, Pattern) else setup.arguments) for setup in setups]
+        probe_keys = [digest(self.model_key, p.kind, p.prompt, p.boundary, p.target, p.limit) for p in probes]
+        missing = {
+            key: setup
+            for key, setup in zip(setup_keys, setups, strict=True)
+            if any(probe_key + key not in done for probe_key in probe_keys)
+        }
+        references = [self._dense_logits(probe, context) for probe in probes] if missing else []
+        for kept, packed in self._caches(missing, ids, context):
+            for probe, probe_key, reference in zip(probes, probe_keys, references, strict=True):
+                if any(probe_key + key not in done for key in kept):
+                    values = zip(kept, self._measure(packed, probe, reference), strict=True)
+                    self.journal.add({probe_key + key: Entry(kept[key], value) for key, value in values})
+            del packed  # before the next batch is packed
+        return [[done[probe_key + key] for key in setup_keys] for probe_key in probe_keys]
+
+    def _measure(
+        self, packed: PackedCache, probe: Probe, dense_logits: Tensor | None
+    ) -> Sequence[float | str]:
+        if probe.kind == "kl":
+            assert dense_logits is not None
+            return answers.divergences(self.model, packed, probe, dense_logits)
+        begun = [] if dense_logits is None else [int(dense_logits.argmax())]
+        if probe.kind == "exact":
+            return answers.exact_matches(self.model, packed, probe, begun)
+        return answers.generated_texts(self.model, self.bench.tokenizer, packed, probe, begun)
+
+    def _dense_logits(self, probe: Probe, context: Callable[[], Context]) -> Tensor | None:
+        """KL's reference; or, with the boundary after the question, the first token's, which is dense."""
+        if probe.kind != "kl" and probe.boundary < len(probe.prompt):
+            return None
+        packed = self._pack(context(), len(probe.prompt) - 1, [self.bench.dense])
+        target = probe.target if probe.kind == "kl" else [0]
+        return answers.forced_logits(self.model, packed, probe.prompt, target)[0]
+
+    def _caches(
+        self, setups: dict[str, Setup], ids: list[int], context: Callable[[], Context]
+    ) -> Iterator[tuple[dict[str, float], PackedCache]]:
+        """Caches that cover `setups`, each with the share of the dense bytes that its rows keep."""
+        token_bytes = 2 * self.bench.architecture.head_dim * self.model.dtype.itemsize
+        dense_bytes = int(self.bench.dense.kept_tokens(len(ids)).sum()) * token_bytes
+        patterns = {key: setup for key, setup in setups.items() if isinstance(setup, Pattern)}
+        shares = {key: pattern.kept_share(len(ids)) for key, pattern in patterns.items()}
+        for batch in _batches(shares, self.protocol.cache_bytes / dense_bytes):
+            yield batch, self._pack(context(), len(ids), [patterns[key] for key in batch])
+        for key, setup in setups.items():
+            if isinstance(setup, OwnPrefill):
+                patch(self.model, **setup.arguments, compile=self.protocol.compile)
+                packed = prefill(self.model, torch.tensor([ids]))
+                yield {key: packed.nbytes / dense_bytes}, packed
+                del packed
+                self._patch_dense()
+
+    def _record(self, probe: Probe) -> Context:
+        ids = torch.tensor([probe.prompt[: probe.boundary]], device=input_device(self.model))
+        return record_context(self.model, ids)
+
+    def _pack(self, context: Context, tokens: int, patterns: list[Pattern]) -> PackedCache:
+        return pack_context(self.model, [(k[:, :, :tokens], v[:, :, :tokens]) for k, v in context], patterns)
+
+    def _patch_dense(self) -> None:
+        """The patched pattern governs later turns, so with this one no question is ever pruned."""
+        patch(self.model, self.bench.dense, compile=self.protocol.compile)
+
+
+def _batches(shares: dict[str, float], room: float) -> Iterator[dict[str, float]]:
+    batch: dict[str, float] = {}
+    for key, share in shares.items():
+        if batch and sum(batch.values()) + share > room:
+            yield batch
+            batch = {}
+        batch[key] = share
+    if batch:
+        yield batch
