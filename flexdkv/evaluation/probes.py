@@ -2,10 +2,9 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from itertools import takewhile
 from typing import Any, Literal
 
-from flexdkv.hf.prompt import SEPARATOR
+from flexdkv.hf.prompt import SEPARATOR, as_text, chat_text, shared_length
 
 Metric = Callable[[str], float]  # the model's answer -> a score from 0 to 1
 
@@ -63,21 +62,16 @@ def render_turns(
     chat: bool = True,
 ) -> tuple[list[int], int]:
     """The ids of a context and its `turns` (question, answer, ..., question), and where the context ends."""
-    opening = context + separator + turns[0]
-    templated = chat and bool(tokenizer.chat_template)
-    if templated:
-        roles = ("user", "assistant")
-        messages = [{"role": roles[i % 2], "content": turn} for i, turn in enumerate([opening, *turns[1:]])]
-        text = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True) + prefix
-        context_end = text.index(opening.strip()) + len(context.strip())  # templates may trim a turn
-    else:
-        cue = "\nAnswer:" if chat else ""
-        later = (f" {turn}" if i % 2 else f"{SEPARATOR}{turn}{cue}" for i, turn in enumerate(turns[1:], 1))
-        text = opening + cue + "".join(later) + (f" {prefix}" if cue and prefix else prefix)
-        context_end = len(context)
-    encoded = tokenizer(text, add_special_tokens=not templated, return_offsets_mapping=True, verbose=False)
-    boundary = sum(1 for _ in takewhile(lambda span: span[1] <= context_end, encoded["offset_mapping"]))
-    return encoded["input_ids"], min(boundary, len(encoded["input_ids"]) - 1)
+    context, first, *later = (as_text(tokenizer, text) for text in (context, *turns))
+    opening, templated = context + separator + first, chat and bool(tokenizer.chat_template)
+    space = " " if chat and not templated else ""  # after the cue that stands in for a template
+    later[::2] = [space + answer for answer in later[::2]]
+    text = (chat_text(tokenizer, [opening, *later]) if chat else opening) + (prefix and space + prefix)
+    context_end = text.index(opening.strip()) + len(context.strip())  # templates may trim a turn
+    ids, before = tokenizer(
+        [text, text[:context_end]], add_special_tokens=not templated, verbose=False
+    ).input_ids
+    return ids, min(shared_length(ids, before), len(ids) - 1)
 
 
 def ask(
