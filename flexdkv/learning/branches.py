@@ -42,13 +42,15 @@ class Branches:
             recording.ids[boundary : boundary + prose],
             *(question.ids[:-1] for question in questions),
         ]
-        branches.append([0] * (-sum(map(len, branches)) % _ROW_STEP))
+        branches.append([0] * (_ROW_STEP - sum(map(len, branches)) % _ROW_STEP))
         sizes = torch.tensor([len(branch) for branch in branches])
         ends, owner = sizes.cumsum(0), torch.repeat_interleave(sizes)
         row = torch.arange(len(owner))
         device = input_device(model)
         self.ids = torch.tensor([token for branch in branches for token in branch], device=device)
         self.positions = (boundary + row - (ends - sizes)[owner]).to(device)
+        # LongRoPE picks its frequencies by the largest position, so a padding row takes the recording's.
+        self.positions[-1] = len(recording.ids) - 1
         self.visible = ((owner[:, None] == owner) & (row[:, None] >= row)).to(device)
         self.answer_rows = [  # the rows that predict an answer token
             index

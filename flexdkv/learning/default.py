@@ -20,11 +20,11 @@ STEPS_PER_DOCUMENT = 40
 STEPS_PER_VISIT = 10  # steps in a row on one document; if none fits in memory, each visit is a prefill
 TOKENS_PER_FACT = 192
 MOST_FACTS = 128
-QUESTIONS, COPIES, PROSE_TOKENS = 2, 1, 80  # in one step
-KL_WEIGHT = 8.0
+QUESTIONS, COPIES, PROSE_TOKENS = 4, 1, 48  # in one step
+KL_WEIGHT = 3.0
 LEARNING_RATE = 0.15
-SHARES = (0.06, 0.5)  # each step draws the share of bins to keep from this range, log-uniformly
-FULL_LENGTH_SHARE = 0.5
+SHARES = (0.08, 0.4)  # each step draws the share of bins to keep from this range, log-uniformly
+FULL_LENGTH_SHARE = 0.7  # of steps cut their document near its end
 
 
 def default_documents(bins: int) -> int:
@@ -98,7 +98,5 @@ class DefaultRecipe:
     def _questions(self, document: Document, boundary: int, rng: random.Random) -> list[Question]:
         writer, prunable = self.shop.writer, (self.shop.blank.sink, boundary - self.shop.blank.recent)
         facts = document.facts_within(*prunable)
-        asked = [
-            writer.ask(fact, rng.random() < 0.75) for fact in rng.sample(facts, min(QUESTIONS, len(facts)))
-        ]
+        asked = [writer.ask(fact) for fact in rng.sample(facts, min(QUESTIONS, len(facts)))]
         return asked + [copy for _ in range(COPIES) if (copy := writer.copy(document, *prunable, rng))]

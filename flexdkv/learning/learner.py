@@ -44,7 +44,7 @@ def learn(
     documents: int | None = None,
     steps: int | None = None,
     batch: int | None = None,
-    held_out: int = 6,
+    held_out: int = table.DOCUMENTS,
     memory_gb: float = 4.0,
     seed: int = 0,
     checkpoint: PathLike | None = None,
@@ -142,7 +142,7 @@ def learn(
 def _with_table(pattern: Pattern, shop: Workshop, filler: str, documents: int) -> Pattern:
     """The pattern with its held-out table, and with the retrieval profile that the dense passes give."""
     blank, mine = shop.blank, shop.team.share(range(documents))
-    budgets = {str(keep): pattern.at(keep) for keep in table.BUDGETS if keep > blank.keep}
+    budgets = table.budgets(pattern)
     results = []
     for done, index in enumerate(mine):
         shop.progress("Measuring", done, len(mine))

@@ -38,8 +38,14 @@ class Workshop:
 
 class Recipe(Protocol):
     steps: int
-    state: nn.Module  # the parameters, and anything else that a checkpoint must hold
-    optimizer: torch.optim.Optimizer
+
+    @property
+    def state(self) -> nn.Module:
+        """The parameters, and anything else that a checkpoint must hold."""
+
+    @property
+    def optimizer(self) -> torch.optim.Optimizer:
+        """The optimiser of `state`."""
 
     def start(self) -> None:
         """Initialise `state`. A resumed run skips this."""

@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import Any
 
@@ -17,6 +17,7 @@ from flexdkv.learning.wording import Phrasebook
 from flexdkv.pattern import Pattern
 
 DENSE = "dense"
+DOCUMENTS = 6
 BUDGETS = (0.1, 0.15, 0.2, 0.35, 0.5, 0.75)
 CLOSE_ACCURACY, CLOSE_KL = 0.95, 0.05  # close to dense: this share of its answers, and at most these nats
 USABLE_ACCURACY = 0.25  # a dense model below this cannot do the task, and its answers judge nothing
@@ -32,6 +33,12 @@ class Tally:
     correct: list[bool] = field(default_factory=list)
     kls: list[float] = field(default_factory=list)  # one per prose window
     prose_tokens: int = 0
+
+
+def budgets(pattern: Pattern) -> dict[str, Pattern]:
+    """The pattern at each of the table's budgets that leaves room for a bin."""
+    least = replace(pattern, bits=torch.zeros_like(pattern.bits)).keep
+    return {str(keep): pattern.at(keep) for keep in BUDGETS if keep > least}
 
 
 def draw_samples(

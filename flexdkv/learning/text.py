@@ -46,6 +46,12 @@ def excerpt(tokenizer: Any, text: str, tokens: int, rng: random.Random) -> list[
         characters *= 2
 
 
+def unwrap(texts: Iterable[str]) -> str:
+    """Unwrapped paragraphs, each once: a repeat would make prose look like a copying task."""
+    paragraphs = (" ".join(part.split()) for text in texts for part in re.split(r"\n\s*\n", text))
+    return "\n\n".join(dict.fromkeys(filter(None, paragraphs)))
+
+
 def split_own_text(tokenizer: Any, texts: Iterable[str], length: int) -> tuple[str, str]:
     """A user's documents as a part to learn on and a held-out end, each enough for one context."""
     text = "\n\n".join(texts)
@@ -63,13 +69,13 @@ def split_own_text(tokenizer: Any, texts: Iterable[str], length: int) -> tuple[s
 def _reference() -> str:
     from pydoc_data.topics import topics
 
-    return _paragraphs(topics.values())
+    return unwrap(topics.values())
 
 
 @cache
 def _docstrings(held_out: bool) -> str:
     found = (match[1] for source in _sources(held_out) for match in _DOCSTRING.finditer(source))
-    return _paragraphs(inspect.cleandoc(text) for text in found if len(text) >= _SHORTEST_DOCSTRING)
+    return unwrap(inspect.cleandoc(text) for text in found if len(text) >= _SHORTEST_DOCSTRING)
 
 
 @cache
@@ -86,9 +92,3 @@ def _sources(held_out: bool) -> Iterator[str]:
     for file in files:
         if (zlib.crc32(file.relative_to(root).as_posix().encode()) % 3 == 0) == held_out:
             yield file.read_text(encoding="utf-8", errors="replace")
-
-
-def _paragraphs(texts: Iterable[str]) -> str:
-    """Unwrapped paragraphs, each once: a repeat would make prose look like a copying task."""
-    paragraphs = (" ".join(part.split()) for text in texts for part in re.split(r"\n\s*\n", text))
-    return "\n\n".join(dict.fromkeys(filter(None, paragraphs)))

@@ -93,6 +93,18 @@ def test_losses_and_gate_gradients(device, family, straight_through):
     assert_close(actual, expected, atol=1e-4, rtol=1e-2)
 
 
+def test_an_early_cut_keeps_the_rotary_frequencies_of_its_recording():
+    rope = {
+        "rope_type": "longrope",
+        "rope_theta": 1e4,
+        "factor": 128.0,
+        "original_max_position_embeddings": 64,
+    }
+    model = tiny_model(rope_parameters=rope | {"short_factor": [1.0] * 8, "long_factor": [4.0] * 8})
+    pattern = random_pattern(bins=6).at(1)
+    assert Branches(model, record(model, DOCUMENT), 30, [], 16).run(pattern, pattern.bits).kl < 1e-5
+
+
 def test_correct_means_that_greedy_decoding_gives_the_answer():
     model, pattern = tiny_model(), random_pattern(bins=6).at(1)
     prompt = torch.tensor([[*DOCUMENT[:BOUNDARY], 5, 6]])

@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
+from flexdkv.learning import attention
 from flexdkv.learning.attention import flex_gated_attention, gated_attention
 from flexdkv.learning.gates import log_gates
 
@@ -44,13 +45,14 @@ def test_gated_attention_equals_the_reference(device, heads, rows, own, length, 
     assert_close(values_and_gradients(gated_attention, *case, device), expected, atol=2e-4, rtol=2e-3)
 
 
-@pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
 @pytest.mark.parametrize("case", [(2, 513, 9, 130, None), (2, 20, 9, 130, 2.0), (2, 20, 9, 0, None)])
 def test_the_flex_path_equals_the_cpu_path(device, case, monkeypatch):
     if (
         device == "cpu"
     ):  # torch refuses CPU gradients for its compiled kernel's sake; the unfused form has them
         monkeypatch.setattr("torch.nn.attention.flex_attention._validate_device", lambda *tensors: None)
+        traced = torch.compile(attention._read_context, backend="aot_eager", dynamic=False, fullgraph=True)
+        monkeypatch.setattr(attention, "_read_context", traced)
     expected = values_and_gradients(gated_attention, *case, "cpu")
     assert_close(values_and_gradients(flex_gated_attention, *case, device), expected, atol=2e-4, rtol=2e-3)
 
