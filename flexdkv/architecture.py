@@ -21,6 +21,11 @@ class Architecture:
         """Query heads per KV head."""
         return self.query_heads // self.kv_heads
 
+    def dense_bytes(self, tokens: int, itemsize: int) -> int:
+        """The size of one sequence's unpruned cache."""
+        stored = sum(min(tokens, window or tokens) for window in self.windows)
+        return stored * self.kv_heads * 2 * self.head_dim * itemsize
+
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import tempfile
 import uuid
 import zlib
 from collections.abc import Iterator, Mapping
@@ -30,6 +31,18 @@ def replacing(path: PathLike) -> Iterator[Path]:
         scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+def check_writable(path: Path, overwrite: bool) -> None:
+    """Refuse an output path before the work that would fill it."""
+    if path.is_dir():
+        raise ValueError(f"{path} is a folder: give a file name")
+    if path.exists() and not overwrite:
+        raise ValueError(f"{path} exists: pass --overwrite, or choose another name")
+    try:
+        tempfile.TemporaryFile(dir=path.parent).close()
+    except OSError as error:
+        raise ValueError(f"cannot write {path}: {error.strerror}") from None
 
 
 def write_tensors(

@@ -1,10 +1,14 @@
 """The command line. Commands import torch only once they run, so that `--help` is instant."""
 
+import logging
+
 import typer
 
+from flexdkv.cli.ask import ask
 from flexdkv.cli.console import console
 from flexdkv.cli.convert import convert
 from flexdkv.cli.evaluate import evaluate
+from flexdkv.cli.fit_codec import fit_codec
 from flexdkv.cli.learn import learn
 from flexdkv.cli.show import show
 
@@ -14,13 +18,16 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+app.command()(ask)
 app.command()(learn)
 app.command()(show)
 app.command()(convert)
 app.command("eval")(evaluate)
+app.command()(fit_codec)
 
 
 def main() -> None:
+    logging.disable(logging.WARNING)  # torch and torchao log notes for their own developers on import
     try:
         app()
     except (ValueError, OSError, ImportError) as error:

@@ -1,7 +1,11 @@
 """Messages and progress, on stderr."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.text import Text
 
 # No markup: file names and questions are users' text.
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
@@ -16,3 +20,12 @@ def progress_bar() -> Progress:
         console=console,
         transient=True,
     )
+
+
+@contextmanager
+def working(message: str) -> Iterator[None]:
+    """A spinner on a terminal, and one line in a log."""
+    if not console.is_terminal:
+        console.print(message)
+    with console.status(Text(message)):
+        yield

@@ -1,5 +1,6 @@
 """Loading the model that a command names."""
 
+import functools
 import os
 from enum import StrEnum
 from typing import Annotated, Any
@@ -25,16 +26,28 @@ DeviceOption = Annotated[
 def load_model(name: str, dtype: Dtype = Dtype.auto, device: str | None = None) -> tuple[Any, Any]:
     """The model and its tokenizer. Under torchrun, each process takes its own GPU."""
     import torch
-    from transformers import AutoModelForCausalLM, AutoTokenizer
-    from transformers.utils import logging
+    from transformers import AutoModelForCausalLM
 
-    logging.set_verbosity_error()
     if device is None:
         device = f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if torch.cuda.is_available() else "cpu"
     try:
         torch.empty(0, device=device)
     except (RuntimeError, AssertionError) as error:
         raise ValueError(f"cannot use the device {device!r}: {str(error).splitlines()[0]}") from None
-    tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    tokenizer = load_tokenizer(name)
     model: Any = AutoModelForCausalLM.from_pretrained(name, dtype=dtype.value, trust_remote_code=False)
     return model.to(device), tokenizer
+
+
+@functools.cache
+def load_tokenizer(name: str) -> Any:
+    from transformers import AutoTokenizer
+    from transformers.utils import logging
+
+    logging.set_tqdm_hook(_only_downloads)
+    return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+
+
+def _only_downloads(factory: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Silences transformers' own bars, which would draw over ours. The Hub's download bars stay."""
+    return factory(*args, **kwargs | {"disable": True})

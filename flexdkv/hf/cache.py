@@ -66,6 +66,11 @@ class PackedCache(Cache):
         storages = {(x.device, x.untyped_storage().data_ptr()): x.untyped_storage().nbytes() for x in held}
         return sum(storages.values())
 
+    @property
+    def croppable(self) -> int:
+        """How many of the last tokens `crop` can remove."""
+        return self.get_seq_length() - self._floor
+
     def fork(self) -> "PackedCache":
         """An independent cache with the same contents, which shares this one's blocks."""
         with self.exclusive():
@@ -135,9 +140,9 @@ class PackedCache(Cache):
         with self.exclusive():
             if count < 0:
                 raise ValueError(f"crop takes zero or a negative number of tokens, not {-count}")
-            if count > self._seen - self._floor:
+            if count > self.croppable:
                 raise ValueError(
-                    f"cannot crop {count} tokens: only the last {self._seen - self._floor} are stored whole, "
+                    f"cannot crop {count} tokens: only the last {self.croppable} are stored whole, "
                     "and those before them were pruned"
                 )
             if count and count == self._seen:

@@ -238,7 +238,8 @@ def _preview(
 def _take_over(decoder: Any, cache: PackedCache) -> None:
     """Accept a cache that was loaded, or made under an earlier `patch`."""
     assert cache.origin is not None
-    decoder.flexdkv.origin.check_serves(cache.origin)
+    if reason := decoder.flexdkv.origin.misfit(cache.origin):
+        raise ValueError(reason)
     sample = sample_context(decoder)
     cache.layouts[0].state().check_dtype(sample[0][1].dtype)
     cache.move([k.device for k, _ in sample])

@@ -44,6 +44,12 @@ def generate(
         cache.request = cache.graph = None
 
 
+def refuse_continuous_batching(model: Any, *args: Any, **kwargs: Any) -> None:
+    raise ValueError(
+        "continuous batching has a paged cache of its own, which flexdkv does not prune: use generate"
+    )
+
+
 def _prompt_end(inputs: Tensor | None, kwargs: dict[str, Any], seen: int) -> int:
     # With a cache, a mask that is longer than the ids means that only the new tokens were passed.
     given = (kwargs.get("attention_mask"), kwargs.get("inputs_embeds"), inputs, kwargs.get("input_ids"))

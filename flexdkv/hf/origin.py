@@ -22,19 +22,18 @@ class Origin:
     storage: str  # how tokens are coded
     fingerprint: tuple[float, ...]  # some values that the weights give for fixed tokens
 
-    def check_serves(self, made_by: "Origin") -> None:
-        """Refuse a cache that another model, or another storage format, made."""
+    def misfit(self, made_by: "Origin") -> str | None:
+        """Why a cache from `made_by` cannot be used here, if it cannot."""
         if made_by.architecture != self.architecture:
-            raise ValueError(f"the cache is for {made_by.architecture}, but the model is {self.architecture}")
+            return f"the cache is for {made_by.architecture}, but the model is {self.architecture}"
         if made_by.heads != self.heads:
-            raise ValueError(f"the cache holds KV heads {made_by.heads}, but this process has {self.heads}")
+            return f"the cache holds KV heads {made_by.heads}, but this process has {self.heads}"
         if made_by.storage != self.storage:
-            raise ValueError(
-                f"the cache is stored as {made_by.storage}, but the model is patched for {self.storage}"
-            )
+            return f"the cache is stored as {made_by.storage}, but the model is patched for {self.storage}"
         distance = math.dist(made_by.fingerprint, self.fingerprint)
         if not distance <= _FINGERPRINT_TOLERANCE * math.hypot(*self.fingerprint):
-            raise ValueError("the cache was made by a model of this architecture with other weights")
+            return "the cache was made by a model of this architecture with other weights"
+        return None
 
     def to_json(self) -> dict[str, Any]:
         return {

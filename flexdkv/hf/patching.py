@@ -11,7 +11,7 @@ from flexdkv.hf.cache import PackedCache
 from flexdkv.hf.context import Context
 from flexdkv.hf.engine import Engine
 from flexdkv.hf.forward import decoder_forward, layer_forward
-from flexdkv.hf.generation import generate
+from flexdkv.hf.generation import generate, refuse_continuous_batching
 from flexdkv.hf.linear import head_forward
 from flexdkv.hf.overrides import override, restore
 from flexdkv.hf.prefill import Prefill
@@ -108,6 +108,7 @@ def _overrides(model: Any, engine: Engine) -> Iterator[tuple[Any, str, Any]]:
     yield from ((layer, "forward", layer_forward) for layer in decoder.layers)
     if hasattr(model, "generate"):
         yield model, "generate", generate
+        yield model, "init_continuous_batching", refuse_continuous_batching
     if (
         engine.compile
         and type(head := model.get_output_embeddings()) is nn.Linear

@@ -78,13 +78,13 @@ class FreqDepthKV(Codec):
     def coded_share(self, strip: Strip) -> float:
         """The share of their dense bytes left for the coded tokens, once the exact ones are paid for.
 
-        On a short prompt those would take the whole budget, so they get at most a quarter of it.
+        On a short prompt those would take the whole budget, so they get at most half of it.
         """
         tokens, coded = strip.k.shape[1], strip.coded.stop - strip.coded.start
         exact_slots = (
             -(-(tokens - coded) // BLOCK) * BLOCK + BLOCK + 1
         )  # with spare room, and the block lists
-        return max((self.budget * tokens - exact_slots) / coded, 0.75 * self.budget)
+        return max((self.budget * tokens - exact_slots) / coded, self.budget / 2)
 
 
 class _BlockEncoder(Encoder):

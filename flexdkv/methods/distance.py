@@ -21,6 +21,10 @@ class ByDistance(Selector):
     def at(self, keep: float) -> "ByDistance":
         return ByDistance(self.pattern.at(keep), self.heads)
 
+    def identity(self) -> object:
+        pattern = self.pattern
+        return pattern.block, pattern.sink, pattern.recent, pattern.bits.numpy().tobytes()
+
     def keep(self, prompt: LayerPrompt) -> Tensor:
         mask = self.pattern.token_mask(prompt.k.shape[1], prompt.layer)
         return mask if self.heads is None else mask[self.heads.start : self.heads.stop]

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -33,6 +33,9 @@ class Selector:
     """Chooses which tokens of a prompt stay. For a plain method, override `keep`."""
 
     shortens_prefill = False  # whether `survivors` may return indices
+    needs_question = (
+        False  # whether the question must end the prompt, so that a document cannot be read ahead
+    )
 
     def for_model(self, architecture: Architecture, heads: range) -> "Selector":
         """The selector to use on a model of which this process holds these KV heads, or a ValueError."""
@@ -41,6 +44,10 @@ class Selector:
     def at(self, keep: float) -> "Selector":
         """This selector with the budget that `patch` was given."""
         raise ValueError(f"{type(self).__name__} has no budget to set: drop keep")
+
+    def identity(self) -> object:
+        """Its repr differs between selectors that keep different tokens."""
+        return self
 
     def for_prompts(self, lengths: list[int], preview: Preview) -> list["Selector"]:
         """One selector for each sequence of a batch; return new objects to carry state across layers."""
@@ -59,6 +66,7 @@ class Selector:
         return False
 
 
+@dataclass(frozen=True)
 class KeepAll(Selector):
     """Drops nothing. With a `kv_dtype`, it gives plain quantisation."""
 

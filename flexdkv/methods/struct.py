@@ -30,6 +30,8 @@ class StructKV(Selector):
     at_least: int = 256  # tokens that stay whatever the shares, so that a short prompt is left whole
     layers: int = 0  # set by `for_model`
 
+    needs_question = True
+
     def __post_init__(self) -> None:
         if not 0 < self.storage <= self.compute <= 1:
             raise ValueError(

@@ -22,8 +22,9 @@ def flat_lookup(table: Tensor) -> Callable[[Tensor, Tensor | int], Tensor]:
     """(row, column) -> entry, for a 2-D table of any width."""
     if table.is_cuda:
         return lambda row, column: table[row, column]
-    # The last term is zero. Inductor inlines a tensor that reads nothing, and the width would come with it.
-    row_starts = torch.arange(table.shape[0]) * table.shape[1] + table[:, 0].clamp(0, 0)
-    # The template can capture only tensors that are already in memory.
-    entries, starts = force_stride_order(table.flatten(), (1,)), force_stride_order(row_starts, (1,))
+    # The template can capture only tensors that are already in memory. Inductor puts none there that has
+    # one element or reads nothing, hence the second entries, and the last term, which is zero.
+    flat = table.flatten().repeat(2) if table.numel() == 1 else table.flatten()
+    row_starts = torch.arange(table.shape[0] + 1) * table.shape[1] + table[0, 0].clamp(0, 0)
+    entries, starts = force_stride_order(flat, (1,)), force_stride_order(row_starts, (1,))
     return lambda row, column: lookup(entries, lookup(starts, row) + column)

@@ -2,6 +2,8 @@
 
 import gc
 import random
+import runpy
+from pathlib import Path
 
 import pytest
 import torch
@@ -90,14 +92,14 @@ def test_a_users_own_graph_serves_prompt_after_prompt(make_pair, device):
         cache = flexdkv.prefill(model, ids[:, :context]).fork()
         cache.reserve(140)
         before = graphs_compiled()
-        logits = [step(token[None].clone(), cache=cache).logits[0].clone() for token in ids[:, context:-1].T]
+        logits = [step(token.view(1, 1), cache=cache).logits[0].clone() for token in ids[0, context:-1]]
         assert context == 300 or graphs_compiled() == before
         assert cache.get_seq_length() == context + 140
         with (
             pytest.raises(RuntimeError, match="reserve") if device == "cpu" else pytest.MonkeyPatch.context()
         ):
             if device == "cpu":  # on a GPU this is a device assertion, which ends the process
-                step(ids[:, -1:].clone(), cache=cache)
+                step(ids[0, -1].view(1, 1), cache=cache)
         logits.append(model(ids[:, -1:], cache=cache).logits[0])
         assert_close(torch.cat(logits), reference.logits(ids[0], [(0, context)])[context:])
     with pytest.raises(torch._dynamo.exc.Unsupported, match="reserve"):
@@ -143,6 +145,14 @@ class Tape(TorchDispatchMode):
         return result
 
 
+def attention_of_fixed_shape(operands, state, last_visible, scoring):
+    """Like the compiled kernel, and unlike the uncompiled path, it has no shape that depends on the data."""
+    index = (state.first_index[..., None] + torch.arange(128)).flatten(1)
+    logits = operands.q[:, 0] @ operands.k.flatten(0, 1).T * scoring.scale
+    weights = logits.masked_fill(index[:, None] > last_visible[..., None], -torch.inf).softmax(-1)
+    return (weights @ operands.v.flatten(0, 1))[:, None]
+
+
 def test_graph_replay_follows_growth_forks_and_beams(make_pair, monkeypatch):
     """The bookkeeping around a CUDA graph, checked without a GPU. The GPU job runs the real thing."""
     captures, replays = [], []
@@ -171,6 +181,7 @@ def test_graph_replay_follows_growth_forks_and_beams(make_pair, monkeypatch):
     model.cpu(), reference.model.cpu()
     monkeypatch.setattr(Engine, "compiles", lambda *_: False)
     monkeypatch.setattr(graph, "capture", capture)
+    monkeypatch.setattr("flexdkv.pool.attention._plain", attention_of_fixed_shape)
     monkeypatch.setattr(graph, "on_gpu", lambda _: True)
     ids = random_ids(300)
     assert_generates(model, reference, ids, [(0, 300)], 400, do_sample=True)
@@ -192,3 +203,9 @@ def test_graph_replay_follows_growth_forks_and_beams(make_pair, monkeypatch):
     assert len(replays) > 20
     monkeypatch.setattr(graph, "on_gpu", lambda _: False)
     assert torch.equal(replayed, model.generate(ids, num_beams=3, max_new_tokens=30))
+
+
+def test_the_compiled_loop_example(make_pair, device):
+    greedy = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "compiled_loop.py"))["greedy"]
+    (model, reference), ids = make_pair(compile=True), random_ids(300, device=device)
+    assert torch.equal(greedy(model, ids, 10)[0], reference.greedy(ids[0], [(0, 299)], 10)[300:])

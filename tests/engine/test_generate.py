@@ -289,3 +289,8 @@ def test_a_cache_that_does_not_continue_the_prompt_is_refused(make_pair, ids):
         model.generate(ids, cache=tiny_model(device=ids.device)(ids[:, :9]).cache, max_new_tokens=1)
     with pytest.raises(ValueError, match="patched"):
         flexdkv.unpatch(model)(ids[:, :1], cache=cache)
+
+
+def test_continuous_batching_is_refused(make_pair):
+    with pytest.raises(ValueError, match="paged cache"):
+        make_pair()[0].generate_batch([[1, 2, 3]])

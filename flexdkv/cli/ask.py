@@ -1,0 +1,167 @@
+"""`flexdkv ask`."""
+
+import hashlib
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from flexdkv.cli.console import console, progress_bar, working
+from flexdkv.cli.models import DEFAULT_MODEL, DeviceOption, Dtype, DtypeOption, load_model, load_tokenizer
+
+_MOST_BYTES_PER_TOKEN = 100  # a file past this many for each token of the window is refused unread
+
+
+def ask(
+    file: Annotated[Path, Argument(help="A UTF-8 text file.")],
+    questions: Annotated[
+        list[str] | None, Argument(help="Each is answered on its own. Give none to chat.")
+    ] = None,
+    model: Annotated[str, Option(help="A Hub name or a folder.")] = DEFAULT_MODEL,
+    method: Annotated[
+        str, Option(help="Or struct-kv, residual-kv, freq-depth-kv, distance-kv-int8, ...")
+    ] = "distance-kv",
+    pattern: Annotated[
+        str | None, Option(help="A pattern's file or Hub name. Default: the shipped one.")
+    ] = None,
+    keep: Annotated[
+        float | None, Option(help="The share of the cache that stays. Default: the method's.")
+    ] = None,
+    codec: Annotated[Path | None, Option(help="A file from fit-codec, for residual-kv.")] = None,
+    cache: Annotated[
+        Path | None, Option(help="Keep the document's cache in this file for the next run.")
+    ] = None,
+    max_new_tokens: Annotated[int, Option(min=1)] = 200,
+    compile: Annotated[bool, Option(help="Generate kernels, which needs a C++ compiler.")] = True,
+    dtype: DtypeOption = Dtype.auto,
+    device: DeviceOption = None,
+) -> None:
+    """Read a document once, prune its cache, and answer questions about it."""
+    if not file.is_file():
+        raise FileNotFoundError(f"no file at {file}")
+    if any(not question.strip() for question in questions or ()):
+        raise ValueError("a question is empty")
+    if cache is not None and not cache.parent.is_dir():
+        raise FileNotFoundError(f"cannot keep the cache in {cache}: its folder does not exist")
+    with working(f"Loading {model}"):
+        from flexdkv import patch
+        from flexdkv.hf.routing import find_decoder
+
+        arguments = _patch_arguments(method, pattern, codec)
+        conversation = _open(file, model)
+        for question in questions or ():
+            conversation.prompt(question)  # refuses one that does not fit
+        loaded = patch(load_model(model, dtype, device)[0], **arguments, keep=keep, compile=compile)
+
+    decoder = find_decoder(loaded)
+    engine, reading = decoder.flexdkv, f"Reading {len(conversation.context):,} tokens"
+    if not engine.selector.needs_question:
+        with _layer_progress(decoder, reading):
+            _read(conversation, loaded, cache, repr((engine.selector.identity(), engine.codec, loaded.dtype)))
+        _report_size(conversation.read, loaded)
+        if compile:
+            with working("Compiling (slow only the first time)"):
+                conversation.ask(loaded, "?", 2)
+    elif cache is not None:
+        raise ValueError(f"{method} chooses tokens by the question, so there is no document cache to keep")
+
+    from flexdkv.cli.streaming import TimedStreamer
+
+    for question in questions or _typed_questions():
+        streamer = TimedStreamer(conversation.tokenizer)
+        with streamer.until_first_token(working(reading) if conversation.read is None else nullcontext()):
+            answered = conversation.ask(loaded, question, max_new_tokens, streamer, remember=not questions)
+        if conversation.read is None:
+            _report_size(answered, loaded)
+        console.print(streamer.summary())
+
+
+def _patch_arguments(method: str, pattern: str | None, codec: Path | None) -> dict[str, Any]:
+    from flexdkv.methods.named import NAMED
+
+    if method not in NAMED:
+        raise ValueError(f"no method is called {method}; there are {', '.join(NAMED)}")
+    arguments = dict(NAMED[method])
+    if pattern is not None:
+        if arguments["pattern"] is not None:
+            raise ValueError(f"{method} takes no --pattern")
+        arguments["pattern"] = pattern
+    if codec is not None:
+        if not hasattr(arguments["pattern"], "codec"):
+            raise ValueError(f"{method} takes no --codec")
+        arguments["pattern"] = replace(arguments["pattern"], codec=codec)
+    return arguments
+
+
+def _open(file: Path, model: str) -> Any:
+    """The conversation, checked against the model's window before any weights load."""
+    from transformers import AutoConfig
+
+    from flexdkv.files import read_text
+    from flexdkv.hf.conversation import Conversation
+
+    tokenizer = load_tokenizer(model)
+    config = AutoConfig.from_pretrained(model, trust_remote_code=False).get_text_config()
+    window = getattr(config, "max_position_embeddings", tokenizer.model_max_length)
+    if (size := file.stat().st_size) > _MOST_BYTES_PER_TOKEN * window:
+        raise ValueError(f"{file} has {size:,} bytes, far more than the model's window of {window:,} tokens")
+    conversation = Conversation(tokenizer, read_text(file), window)
+    if len(conversation.context) >= window:
+        raise ValueError(
+            f"{file} has {len(conversation.context):,} tokens, but the model's window is {window:,}"
+        )
+    return conversation
+
+
+def _read(conversation: Any, model: Any, path: Path | None, settings: str) -> None:
+    """Prefill, unless `path` holds this very document as this very model would store it."""
+    from flexdkv import PackedCache
+    from flexdkv.hf.routing import find_decoder
+
+    key = hashlib.sha256(repr((conversation.context, settings)).encode()).hexdigest()
+    if path is not None and path.exists():
+        saved = PackedCache.load(path)  # refuses any other file, so that it is not overwritten
+        if "document" not in saved.info:
+            raise ValueError(f"{path} was not written by flexdkv ask: choose another --cache")
+        assert saved.origin is not None
+        if saved.info["document"] == key and not find_decoder(model).flexdkv.origin.misfit(saved.origin):
+            conversation.read = saved
+            console.print(f"Read the cache from {path}")
+            return
+        console.print(f"{path} holds another document, model or setting; replacing it")
+    conversation.read_with(model).info["document"] = key
+    if path is not None:
+        conversation.read.save(path)
+
+
+def _report_size(cache: Any, model: Any) -> None:
+    tokens = cache.get_seq_length()
+    dense = cache.origin.architecture.dense_bytes(tokens, model.dtype.itemsize)
+    sizes = f"dense cache {dense / 1e6:.1f} MB, packed {cache.nbytes / 1e6:.1f} MB"
+    console.print(f"{tokens:,} tokens: {sizes} ({cache.nbytes / dense:.0%})")
+
+
+@contextmanager
+def _layer_progress(decoder: Any, description: str) -> Iterator[None]:
+    with progress_bar() as bar, ExitStack() as hooks:
+        if not console.is_terminal:
+            console.print(description)
+        task = bar.add_task(description, total=len(decoder.layers))
+        for layer in decoder.layers:
+            hooks.enter_context(layer.register_forward_hook(lambda *_: bar.advance(task)))
+        yield
+
+
+def _typed_questions() -> Iterator[str]:
+    console.print("Ask away; end with Ctrl-D.")
+    while True:
+        if sys.stdin.isatty():
+            console.print("> ", end="")
+        if not (line := sys.stdin.readline()):
+            return
+        if line.strip():
+            yield line
