@@ -18,7 +18,7 @@ def fit_codec(
     ] = False,
     samples: Annotated[int | None, Option(min=1, help="Default: 8, or 20,000 steps with --trained.")] = None,
     length: Annotated[int, Option(min=32, help="Tokens in a sample.")] = 2048,
-    code_width: Annotated[int | None, Option(help="Default: a quarter of a token's width.")] = None,
+    code_share: Annotated[float, Option(help="A code's width over a token's.")] = 0.25,
     hidden: Annotated[int, Option(min=1, help="Width of the trained encoder.")] = 3072,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace the file if it exists.")] = False,
     dtype: DtypeOption = Dtype.auto,
@@ -33,7 +33,7 @@ def fit_codec(
     from flexdkv.methods.residual_file import write_codec
 
     check_writable(out, overwrite)
-    method = ResidualKV(code_width=code_width)
+    method = ResidualKV(code_share=code_share)
     texts = [read_text(path) for path in text] if text else training_texts()
     loaded, tokenizer = load_model(model, dtype, device)
     count = samples or (20_000 if trained else 8)

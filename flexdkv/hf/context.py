@@ -12,12 +12,17 @@ Context = list[tuple[Tensor, Tensor]]  # per layer: rotated keys and values, eac
 
 
 @torch.no_grad()
-def record_context(model: nn.Module, input_ids: Tensor) -> Context:
-    """Prefill unpadded `input_ids` densely. Attention is causal, so a prefix of the result is a context too."""
+def record_context(model: nn.Module, input_ids: Tensor, queries: list[Tensor] | None = None) -> Context:
+    """Prefill unpadded `input_ids` densely. Attention is causal, so a prefix of the result is a context too.
+
+    `queries`, if given, receives each layer's queries times the softmax scale.
+    """
     context: Context = []
 
     def record(module: Any, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
         context.append((k.contiguous(), v.contiguous()))
+        if queries is not None:
+            queries.append(q * scoring.scale)
         by_products = not q.is_cuda and q.dtype == torch.bfloat16
         return (blocked_attention if by_products else causal_attention)(q, k, v, scoring)
 

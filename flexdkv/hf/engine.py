@@ -5,7 +5,7 @@ from typing import Any
 
 from flexdkv.hf.context import Context
 from flexdkv.hf.origin import Origin
-from flexdkv.methods.seams import Codec, Selector
+from flexdkv.methods.seams import Codec, Reader, Selector
 from flexdkv.pool.codec import SlotCodec
 from flexdkv.pool.compiling import can_compile
 
@@ -22,6 +22,11 @@ class Engine:
     whole_layers: bool  # False where a layer cannot be traced; then only its attention is compiled
     overridden: list[tuple[Any, str]] = field(default_factory=list)  # what `unpatch` restores
     hooks: list[Any] = field(default_factory=list)
+
+    @property
+    def reads_selectively(self) -> bool:
+        """Whether a one-token step reads less than a longer pass, and so gives other logits."""
+        return self.codec is not None and type(self.codec.reader()) is not Reader
 
     def compiles(self, device_type: str) -> bool:
         return self.compile and can_compile(device_type)

@@ -1,6 +1,6 @@
 """`patch`, `unpatch` and `prefill`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -19,7 +19,7 @@ from flexdkv.hf.routing import find_decoder, route, unroute
 from flexdkv.hf.setup import build_engine
 from flexdkv.hf.support import input_device
 from flexdkv.methods.distance import ByDistance
-from flexdkv.methods.seams import Codec, Selector
+from flexdkv.methods.seams import Codec, LayerPrompt, Selector
 from flexdkv.pattern import Pattern
 from flexdkv.pool.attention import Step
 from flexdkv.pool.compiling import compile_settings
@@ -76,7 +76,7 @@ def prefill(
     model: nn.Module, input_ids: Tensor, attention_mask: Tensor | None = None, **inputs: Any
 ) -> PackedCache:
     """Read a context, prune it against its own end, and return the cache. `inputs` may hold images."""
-    _engine_of(model)
+    engine_of(model)
     if not isinstance(input_ids, Tensor) or input_ids.ndim != 2:
         raise ValueError("input_ids must be a tensor of shape [batch, tokens]")
     given = {"input_ids": input_ids, "attention_mask": attention_mask, **inputs}
@@ -88,18 +88,42 @@ def prefill(
 
 def pack_context(model: nn.Module, context: Context, patterns: Sequence[Pattern]) -> PackedCache:
     """A cache with one sequence for each pattern, all from one recorded context."""
-    engine, cache = _engine_of(model), PackedCache()
-    architecture, heads = engine.origin.architecture, engine.origin.heads
-    selectors: list[Selector] = [ByDistance(pattern).for_model(architecture, heads) for pattern in patterns]
-    real = torch.ones(len(patterns), context[0][0].shape[2], dtype=torch.bool, device=input_device(model))
+    engine = engine_of(model)
+    selectors = [
+        ByDistance(pattern).for_model(engine.origin.architecture, engine.origin.heads) for pattern in patterns
+    ]
+    return _pack_recorded(model, context, [k for k, _ in context], selectors)  # patterns look at no query
+
+
+def pack_by_method(model: nn.Module, context: Context, queries: Sequence[Tensor]) -> PackedCache:
+    """What `prefill` would give, from a recorded context, for a method that does not shorten the prefill."""
+
+    def preview(visit: Callable[[int, LayerPrompt], None], layers: int) -> None:
+        for layer, (k, v) in enumerate(context[:layers]):
+            visit(0, LayerPrompt(layer, queries[layer][0], k[0], v[0], _scoring(engine_of(model), layer)))
+
+    selectors = engine_of(model).selector.for_prompts([context[0][0].shape[2]], preview)
+    return _pack_recorded(model, context, queries, selectors)
+
+
+def _pack_recorded(
+    model: nn.Module, context: Context, queries: Sequence[Tensor], selectors: Sequence[Selector]
+) -> PackedCache:
+    engine, cache = engine_of(model), PackedCache()
+    real = torch.ones(len(selectors), context[0][0].shape[2], dtype=torch.bool, device=input_device(model))
     with cache.exclusive(), compile_settings():
-        cache.begin(engine.origin, len(patterns), real.device)
-        turn = Prefill(engine, cache, real, selectors)
-        for layer, (k, v) in enumerate(context):  # patterns look at no query
-            turn.store(layer, k, k, v, Scoring(1.0, engine.softcap, architecture.windows[layer]))
+        cache.begin(engine.origin, len(selectors), real.device)
+        turn = Prefill(engine, cache, real, list(selectors))
+        for layer, (q, (k, v)) in enumerate(zip(queries, context, strict=True)):
+            turn.store(layer, q, k, v, _scoring(engine, layer))
         turn.finish()
         cache.finish_turn(Step.of(cache.position, real), None, pruned=turn.pruned)
     return cache
+
+
+def _scoring(engine: Engine, layer: int) -> Scoring:
+    """For recorded queries, which are already scaled."""
+    return Scoring(1.0, engine.softcap, engine.origin.architecture.windows[layer])
 
 
 def _overrides(model: Any, engine: Engine) -> Iterator[tuple[Any, str, Any]]:
@@ -145,7 +169,7 @@ def _unwrapped(model: Any) -> Any:
     return model.get_base_model()
 
 
-def _engine_of(model: nn.Module) -> Engine:
+def engine_of(model: nn.Module) -> Engine:
     decoder = find_decoder(_unwrapped(model))
     if not hasattr(decoder, "flexdkv"):
         raise ValueError("the model is not patched: call flexdkv.patch(model, pattern) first")

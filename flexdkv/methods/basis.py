@@ -6,6 +6,7 @@ from torch import Tensor
 from flexdkv.methods.seams import Strip
 
 _QUERY_SAMPLE = 256
+_VALUE_WEIGHT = 0.15  # of values against keys; 0.06 and 0.5 both gave a higher KL on SmolLM2-135M
 
 
 def channel_weights(strip: Strip, rotated_pairs: int) -> Tensor:
@@ -21,11 +22,8 @@ def channel_weights(strip: Strip, rotated_pairs: int) -> Tensor:
         pairs = power[:, : 2 * rotated_pairs].unflatten(1, (2, -1))
         pairs.copy_(pairs.mean(1, keepdim=True))  # rotation mixes the two channels of a pair
         keys = power.sqrt()
-    values = VALUE_WEIGHT * strip.v.float().var(1).mean().clamp(min=1e-12).rsqrt().expand(heads, width)
+    values = _VALUE_WEIGHT * strip.v.float().var(1).mean().clamp(min=1e-12).rsqrt().expand(heads, width)
     return torch.cat([keys, values]).flatten().nan_to_num(1.0, 1.0).clamp(min=1e-6)
-
-
-VALUE_WEIGHT = 0.15
 
 
 def principal_directions(second_moment: Tensor, rank: int) -> Tensor:

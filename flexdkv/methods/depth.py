@@ -23,7 +23,9 @@ class FreqDepthKV(Codec):
 
     budget: float = 0.5  # the share of the dense bytes
     basis: Literal["pca", "dct"] = "pca"
-    block: int = 4  # layers that share, in the middle of the network
+    block: int | None = (
+        None  # layers that share; None is 2 for "pca", whose steps cost in proportion, and 4 for "dct"
+    )
     rotation: Any = field(default=None, repr=False)  # set by `for_model`, like `blocks`
     blocks: tuple[tuple[int, ...], ...] = field(default=(), repr=False)
 
@@ -32,7 +34,11 @@ class FreqDepthKV(Codec):
     grows = False  # a block's first layer attends before its later layers have keys
 
     def __post_init__(self) -> None:
-        if not 0 < self.budget <= 1 or self.block < 1 or self.basis not in ("pca", "dct"):
+        if (
+            not 0 < self.budget <= 1
+            or (self.block is not None and self.block < 1)
+            or self.basis not in ("pca", "dct")
+        ):
             raise ValueError("FreqDepthKV needs 0 < budget <= 1, block >= 1 and a basis of 'pca' or 'dct'")
 
     @property
@@ -48,7 +54,7 @@ class FreqDepthKV(Codec):
                 "FreqDepthKV needs the same tokens in every layer, so it cannot follow a selector"
             )
         layers = [layer for layer, window in enumerate(architecture.windows) if window is None]
-        blocks = layer_blocks(layers, self.block)
+        blocks = layer_blocks(layers, self.block or (2 if self.basis == "pca" else 4))
         if self.basis == "dct" and self.budget < len(blocks) / len(layers):
             raise ValueError(
                 f"budget={self.budget} is too small: {len(layers)} layers in {len(blocks)} blocks take at "

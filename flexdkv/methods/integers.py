@@ -1,5 +1,6 @@
 """Low-bit integers in groups, and the plain int4 codec built on them."""
 
+import functools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -14,29 +15,33 @@ from flexdkv.pool.compiling import varying
 GROUP = 32
 
 
-def quantize(groups: Tensor, bits: int, dim: int) -> tuple[Tensor, Tensor, Tensor]:
+def quantize(groups: Tensor, bits: int, dim: int, model_dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
     """Round to `bits` between the extremes along `dim`: packed codes, and each group's 16-bit low and step.
 
     The last dimension is cut into 8 / bits equal runs, and a byte holds one entry of each.
     """
+    narrow = (
+        torch.bfloat16 if model_dtype == torch.bfloat16 else torch.float16
+    )  # Inductor mixes the two badly
     groups, top = groups.float(), 2**bits - 1
-    low = groups.amin(dim, keepdim=True).half()
-    step = ((groups.amax(dim, keepdim=True) - low) / top).half()
+    least = groups.amin(dim, keepdim=True)
+    low = (least - least.abs() * torch.finfo(narrow).eps / 2).to(
+        narrow
+    )  # rounded down, so that nothing clips
+    step = ((groups.amax(dim, keepdim=True) - low) / top).to(narrow)
     codes = ((groups - low) / step).nan_to_num(0, 0, 0).round().clamp(0, top).to(torch.uint8)
-    runs = codes.unflatten(-1, (8 // bits, -1))
-    return (runs << _shifts(bits, runs.device)).sum(-2, dtype=torch.uint8), low, step
+    runs = (run << bits * number for number, run in enumerate(codes.chunk(8 // bits, -1)))
+    return functools.reduce(torch.bitwise_or, runs), low, step
 
 
-def dequantize(codes: Tensor, low: Tensor, step: Tensor, bits: int) -> Tensor:
-    runs = (codes.int()[..., None, :] >> _shifts(bits, codes.device)) & (2**bits - 1)
-    return (
-        runs
-        * step.float().expand(*step.shape[:-1], codes.shape[-1] * 8 // bits).unflatten(-1, (8 // bits, -1))
-    ).flatten(-2) + low.float()
-
-
-def _shifts(bits: int, device: torch.device) -> Tensor:
-    return torch.arange(0, 8, bits, dtype=torch.int32, device=device)[:, None]
+def dequantize(codes: Tensor, low: Tensor, step: Tensor, bits: int, dtype: torch.dtype) -> Tensor:
+    # Run by run, which gives Inductor plain loops that it vectorises.
+    count = 8 // bits
+    lows, steps = (
+        x.float().expand(*x.shape[:-1], codes.shape[-1] * count).chunk(count, -1) for x in (low, step)
+    )
+    runs = [((codes.int() >> bits * run) & (2**bits - 1)) * steps[run] + lows[run] for run in range(count)]
+    return torch.cat([run.to(dtype) for run in runs], -1)
 
 
 def appended(old: Mapping[str, Tensor], new: Mapping[str, Tensor], dim: int) -> dict[str, Tensor]:
@@ -53,8 +58,8 @@ class Int4(Codec):
 
     def encode(self, archive: Archive, strip: Strip) -> Archive:
         k, v = strip.k[:, strip.coded], strip.v[:, strip.coded]
-        keys = quantize(k.unflatten(1, (-1, GROUP)), 4, -2)
-        values = quantize(v.unflatten(2, (-1, math.gcd(GROUP, v.shape[2]))), 4, -1)
+        keys = quantize(k.unflatten(1, (-1, GROUP)), 4, -2, k.dtype)
+        values = quantize(v.unflatten(2, (-1, math.gcd(GROUP, v.shape[2]))), 4, -1, v.dtype)
         parts = dict(zip(_PARTS, (*keys, *values, k[:, :0]), strict=True))
         return replace(archive, tensors=appended(archive.tensors, parts, 1))
 
@@ -69,8 +74,11 @@ _PARTS = ("key_codes", "key_low", "key_step", "value_codes", "value_low", "value
 
 
 def _decode_int4(keys: list[Tensor], values: list[Tensor], dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    k, v = dequantize(keys[0], keys[1], keys[2], 4), dequantize(values[0], values[1], values[2], 4)
-    return k.flatten(1, 2).to(dtype), v.flatten(2).to(dtype)
+    k, v = (
+        dequantize(keys[0], keys[1], keys[2], 4, dtype),
+        dequantize(values[0], values[1], values[2], 4, dtype),
+    )
+    return k.flatten(1, 2), v.flatten(2)
 
 
 @dataclass(frozen=True)

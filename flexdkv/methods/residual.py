@@ -24,9 +24,7 @@ from flexdkv.pool.storage import BLOCK
 NEIGHBOURS = 4
 _SEARCH_CHUNK = 4096  # tokens whose distances to all references exist at once
 
-Weights = Mapping[
-    str, Tensor
-]  # "decoder", and "encoder" or a SwiGLU's "gate", "up" and "down"; all [in, out]
+Weights = Mapping[str, Tensor]  # "decoder", with a PCA's "importance" or a SwiGLU's "gate", "up" and "down"
 
 
 @dataclass(frozen=True)
@@ -34,15 +32,17 @@ class ResidualKV(Codec):
     """Evicts nothing. A few full layers read all tokens, and pick those that the layers after them decode."""
 
     codec: PathLike | None = None  # a file from `flexdkv fit-codec`; None fits a PCA basis to each prompt
-    code_width: int | None = None  # of that basis; None is a quarter of a token's width
+    code_share: float = 0.25  # that basis's width over a token's, rounded up to a multiple of 32
     untrained: bool = False  # store the whole difference
     bits: int | None = 4  # of a code's entries; None also leaves the references unrounded
     read: float = 0.17  # the share of coded tokens that a sparse layer reads at each step
-    full_layers: tuple[int, ...] | None = None  # None is 0, 1, 2, L/4 and 9L/16
+    full_layers: tuple[int, ...] | None = None  # None is the first `early_layers`, L/4 and 9L/16
+    early_layers: int = 3
     full_bits: int = 4  # or 16, which is faster
     stride: int = 10  # between references, at first
     growth: float = 0.001  # of that stride, per token
-    rotation: Any = field(default=None, repr=False)  # set by `for_model`, like `weights`
+    rotation: Any = field(default=None, repr=False)  # set by `for_model`, like the fields below
+    pruned: bool = field(default=False, repr=False)
     weights: Mapping[int, Weights] = field(default_factory=dict, repr=False)
 
     def __post_init__(self) -> None:
@@ -50,8 +50,8 @@ class ResidualKV(Codec):
             raise ValueError("ResidualKV needs bits of 2, 4 or None, and full_bits of 4 or 16")
         if not 0 < self.read <= 1 or self.stride < 1 or self.growth < 0:
             raise ValueError("ResidualKV needs 0 < read <= 1, stride >= 1 and growth >= 0")
-        if self.code_width is not None and (self.code_width < 1 or self.code_width % GROUP):
-            raise ValueError(f"code_width must be a positive multiple of {GROUP}, not {self.code_width}")
+        if not 0 < self.code_share <= 1:
+            raise ValueError(f"code_share must be above 0 and at most 1, not {self.code_share}")
 
     @property
     def format(self) -> str:
@@ -61,16 +61,15 @@ class ResidualKV(Codec):
         layers = architecture.layers
         full = self.full_layers
         if full is None:
-            full = tuple(sorted({0, 1, 2, layers // 4, 9 * layers // 16} & set(range(layers))))
+            full = tuple(
+                sorted({*range(self.early_layers), layers // 4, 9 * layers // 16} & set(range(layers)))
+            )
         if 0 not in full or not set(full) <= set(range(layers)):
             raise ValueError(f"full_layers must hold layer 0, and only layers below {layers}, not {full}")
         if pruned and self.codec is not None:
             raise ValueError("a fitted codec joins all KV heads, so it cannot follow a selector: drop codec=")
         weights = self.weights if self.codec is None else read_codec(self.codec, architecture)
-        # After a selector, layers hold different tokens, so one layer cannot pick for another.
-        return replace(
-            self, full_layers=full, read=1 if pruned else self.read, rotation=rotation, weights=weights
-        )
+        return replace(self, full_layers=full, pruned=pruned, rotation=rotation, weights=weights)
 
     def coded_span(self, archive: Archive, tokens: int, head_dim: int) -> slice:
         span = super().coded_span(archive, tokens, head_dim)
@@ -94,12 +93,16 @@ class ResidualKV(Codec):
             "references": added,
             "neighbours": neighbours.to(torch.int16 if len(references) < 2**15 else torch.int32),
         }
-        parts |= {"positions": strip.positions[strip.coded].to(x.device), "like": strip.k[0, :0]}
+        parts["like"] = strip.k[0, :0]
+        if self.pruned:  # otherwise a token's index gives its position
+            parts["positions"] = strip.positions[strip.coded].to(x.device)
         if self.bits is None:
             parts["codes"] = codes
         else:
             groups = codes.unflatten(1, (-1, math.gcd(GROUP, codes.shape[1])))
-            parts |= zip(("codes", "low", "step"), quantize(groups, self.bits, -1), strict=True)
+            parts |= zip(
+                ("codes", "low", "step"), quantize(groups, self.bits, -1, strip.k.dtype), strict=True
+            )
         return replace(archive, tensors=appended({**archive.tensors, **fitted}, parts, 0), weights=given)
 
     def search(
@@ -132,13 +135,18 @@ class ResidualKV(Codec):
         stored, like = archive.tensors, archive.tensors["like"]
         picks = torch.arange(archive.tokens, device=like.device) if picks is None else picks.to(like.device)
         by_token = {name: varying(stored[name], 0) for name in _BY_TOKEN if name in stored}
+        neighbours = varying(
+            stored["neighbours"][picks].int(), 0
+        )  # int16 would stop a CPU kernel vectorising
         table = self.rotation.table(int(archive.exact_positions[-1]), like.device)
         decoder = stored.get("decoder", archive.weights.get("decoder"))
-        references = varying(stored["references"], 0)
+        # A graph of its own, or Inductor would widen a reference again for each token that points to it.
+        references = varying(launch(widen, varying(stored["references"], 0), like.dtype), 0)
         return launch(
             _decode,
             varying(picks, 0),
             by_token,
+            neighbours,
             references,
             decoder,
             table,
@@ -148,10 +156,11 @@ class ResidualKV(Codec):
         )
 
     def reader(self) -> Reader:
-        return _LedByFullLayers(self) if self.read < 1 else Reader()
+        # After a selector, layers hold different tokens, so one layer cannot pick for another.
+        return Reader() if self.read == 1 or self.pruned else _LedByFullLayers(self)
 
     def width_for(self, token_width: int) -> int:
-        return min(self.code_width or -(-token_width // (4 * GROUP)) * GROUP, token_width)
+        return min(math.ceil(self.code_share * token_width / GROUP) * GROUP, token_width)
 
     def _fit_basis(self, residuals: Tensor, strip: Strip) -> dict[str, Tensor]:
         weights = channel_weights(strip, len(self.rotation.frequencies))
@@ -195,30 +204,33 @@ def reference_places(sink: int, stride: int, growth: float, end: int) -> list[in
 
 
 def neighbour_mean(references: Tensor, neighbours: Tensor) -> Tensor:
-    widened = widen(references, torch.float32)
+    widened = references.float()
     return sum(widened[neighbours[:, column].long()] for column in range(NEIGHBOURS)) / NEIGHBOURS  # type: ignore[return-value]
 
 
 def linear_codec(second_moment: Tensor, weights: Tensor, width: int) -> dict[str, Tensor]:
     """The PCA codec, from x^T x of residuals whose channels were multiplied by `weights`."""
     directions = principal_directions(second_moment, width)
-    return {"encoder": weights[:, None] * directions, "decoder": (directions.T / weights).contiguous()}
+    return {"decoder": (directions.T / weights).contiguous(), "importance": weights}
 
 
 def residual_codes(x: Tensor, mean: Tensor, weights: Weights) -> Tensor:
     """f(x) - f(mean), for a linear f, a SwiGLU one, or none."""
+    if "importance" in weights:  # a PCA encoder follows from its decoder, so it is not stored
+        return (x - mean) @ (weights["decoder"].float() * weights["importance"].float().square()).T
     if "gate" not in weights:
-        return (x - mean) @ weights["encoder"].float() if "encoder" in weights else x - mean
+        return x - mean
     gate, up, down = (weights[name].float() for name in ("gate", "up", "down"))
     return (silu(x @ gate) * (x @ up) - silu(mean @ gate) * (mean @ up)) @ down
 
 
-_BY_TOKEN = ("codes", "low", "step", "neighbours", "positions")
+_BY_TOKEN = ("codes", "low", "step", "positions")
 
 
 def _decode(
     picks: Tensor,
     by_token: dict[str, Tensor],
+    neighbours: Tensor,
     references: Tensor,
     decoder: Tensor | None,
     table: Tensor,
@@ -230,9 +242,12 @@ def _decode(
     codes = (
         picked["codes"]
         if bits is None
-        else dequantize(picked["codes"], picked["low"], picked["step"], bits).flatten(1)
+        else dequantize(picked["codes"], picked["low"], picked["step"], bits, dtype).flatten(1)
     )
     residuals = codes if decoder is None else codes.to(dtype) @ decoder
     return split(
-        residuals + neighbour_mean(references, picked["neighbours"]), table[picked["positions"]], heads, dtype
+        residuals + neighbour_mean(references, neighbours),
+        table[picked.get("positions", picks + Codec.sink)],
+        heads,
+        dtype,
     )

@@ -100,14 +100,13 @@ SLOT_CODECS = {
 
 
 def widen(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """`x.to(dtype)`. A CPU converts fp8 one number at a time, but moves its bits into a float in vectors."""
+    """`x.to(dtype)`. A CPU converts fp8 one number at a time, but does this arithmetic on its bits in vectors."""
     if x.dtype != torch.float8_e4m3fn or x.is_cuda:
         return x.to(dtype)
     bits = x.view(torch.int8).int()
-    magnitude = bits & 0x7F
-    normal = ((magnitude << 20) + (120 << 23)).view(torch.float32)  # the exponent's bias goes from 7 to 127
-    value = torch.where(magnitude < 8, magnitude * 2.0**-9, normal)
-    return torch.where(bits < 0, -value, value).to(dtype)
+    exponent, mantissa = (bits >> 3) & 15, bits & 7
+    units = torch.where(exponent > 0, (mantissa + 8) << (exponent - 1).clamp(min=0), mantissa)  # of 2^-9
+    return (torch.where(bits < 0, -units, units) * 2.0**-9).to(dtype)
 
 
 def _reach(x: Tensor, centre: Tensor) -> Tensor:

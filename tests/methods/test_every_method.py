@@ -9,6 +9,8 @@ from tiny import left_padded, random_ids, random_pattern, tiny_model
 
 import flexdkv
 from flexdkv import FreqDepthKV, KeepAll, PackedCache, ResidualKV, StructKV
+from flexdkv.hf.context import record_context
+from flexdkv.hf.patching import pack_by_method
 from flexdkv.methods.named import NAMED
 
 LAYERS = 6
@@ -161,3 +163,12 @@ def test_sliding_layers_are_left_alone(method, device):
     ids, model = random_ids(660, device=device), model_for(device, (method, None), **config)
     logits = feed(model, flexdkv.prefill(model, ids[:, :640]), ids[:, 640:], 1)
     assert_close(logits, model_for(device, None, **config)(ids).logits[:, 640:])
+
+
+@pytest.mark.parametrize("name", [name for name in METHODS if not name.startswith("struct")])
+def test_a_recorded_context_packs_as_a_prefill_does(name, device):
+    model, ids, queries = model_for(device, METHODS[name][0]), random_ids(605, device=device), []
+    recorded = pack_by_method(model, record_context(model, ids[:, :600], queries), queries)
+    assert_alike(
+        *(feed(model, cache, ids[:, 600:], 1) for cache in (recorded, flexdkv.prefill(model, ids[:, :600])))
+    )

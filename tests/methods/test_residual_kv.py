@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from reference import assert_close
-from tiny import random_ids, tiny_model
+from tiny import random_ids, random_pattern, tiny_model
 
 import flexdkv
 from flexdkv import ResidualKV
@@ -13,7 +13,7 @@ from flexdkv.architecture import Architecture
 from flexdkv.hf.support import inspect_model
 from flexdkv.learning.residual_codec import fit_pca, train_mlp
 from flexdkv.methods.integers import dequantize, quantize
-from flexdkv.methods.residual import linear_codec, reference_places
+from flexdkv.methods.residual import linear_codec, reference_places, residual_codes
 from flexdkv.methods.residual_file import write_codec
 from flexdkv.methods.rotation import Rotation
 from flexdkv.methods.seams import Strip, extend
@@ -69,7 +69,7 @@ def test_chunks_give_the_same_codes_and_no_token_points_ahead(keys_and_values):
 
 
 def test_codes_are_really_four_bits(keys_and_values):
-    stored = code(bound(code_width=32), *keys_and_values, [520]).tensors
+    stored = code(bound(code_share=0.5), *keys_and_values, [520]).tensors
     assert (stored["codes"].dtype, stored["codes"].nbytes) == (torch.uint8, 512 * 32 // 2)
     assert stored["references"].dtype == torch.float8_e4m3fn
 
@@ -83,16 +83,17 @@ def test_decoding_a_subset_equals_indexing(keys_and_values):
 @given(bits=st.sampled_from([2, 4]), scale=st.sampled_from([0, 1e-3, 1, 300]), dim=st.sampled_from([-1, -2]))
 def test_rounding_is_within_half_a_step(bits, scale, dim):
     x = torch.randn(3, 32, 32, generator=torch.Generator().manual_seed(0)) * scale + 1
-    codes, low, step = quantize(x, bits, dim)
+    codes, low, step = quantize(x, bits, dim, x.dtype)
     assert (
-        (dequantize(codes, low, step, bits) - x).abs() <= step / 2 + 2e-3 * x.abs().amax(dim, keepdim=True)
+        (dequantize(codes, low, step, bits, x.dtype) - x).abs()
+        <= step / 2 + 2e-3 * x.abs().amax(dim, keepdim=True)
     ).all()
 
 
 def test_pca_error_never_rises_with_the_width():
     x = torch.randn(300, 64) * torch.linspace(0.1, 2, 64)
     codecs = [linear_codec(x.T @ x, torch.ones(64), width) for width in (8, 16, 32, 64)]
-    errors = [(x @ codec["encoder"] @ codec["decoder"] - x).norm().item() for codec in codecs]
+    errors = [(residual_codes(x, 0, codec) @ codec["decoder"] - x).norm().item() for codec in codecs]
     assert errors == sorted(errors, reverse=True)
     assert errors[-1] < 1e-2
 
@@ -132,8 +133,6 @@ def test_the_tail_is_coded_each_time_it_reaches_256():
 
 
 def test_a_later_turn_is_coded_at_its_own_positions():
-    from tiny import random_pattern
-
     pattern, ids = random_pattern(bins=100, keep=0.7), random_ids(1001)
     model = flexdkv.patch(tiny_model(), pattern, kv_dtype=ResidualKV(full_layers=(0,)), compile=False)
     cache = flexdkv.prefill(model, ids[:, :500])
@@ -148,7 +147,7 @@ def test_a_later_turn_is_coded_at_its_own_positions():
 @pytest.mark.parametrize("trained", [False, True])
 def test_a_fitted_codec_is_used_and_saved_with_the_cache(trained, tmp_path):
     model, ids, losses = tiny_model(initializer_range=0.08), random_ids(420), []
-    method = ResidualKV(full_layers=(0,), full_bits=16, code_width=64)
+    method = ResidualKV(full_layers=(0,), full_bits=16, code_share=1)
     if trained:
         weights = train_mlp(model, method, iter([ids[:, :100]] * 40), 40, 64, losses.append)
         assert losses[-1] < losses[0]
