@@ -205,7 +205,9 @@ def _call_decoder(
 
 def _can_replay(decoder: Any, cache: PackedCache, tokens: Tokens, kwargs: dict[str, Any]) -> bool:
     engine: Engine = decoder.flexdkv
-    wants_more = decoder.config.output_hidden_states or any(kwargs.values())
+    wants_more = decoder.config.output_hidden_states or any(
+        x is not None and x is not False for x in kwargs.values()
+    )
     if wants_more or not (engine.compile and engine.whole_layers and graph.on_gpu(tokens)):
         return False
     return cache.graph is not None or graph.is_capturable(decoder)

@@ -32,6 +32,9 @@ def build_engine(model: Any, pattern: Any, keep: float | None, kv_dtype: Any, co
         )
     if compile and input_device(model).type == "cpu" and can_compile("cpu"):
         require_cpp_compiler()
+    device = input_device(model)
+    if kv_dtype == "fp8" and device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 9):
+        raise ValueError("kv_dtype='fp8' needs a GPU of compute capability 8.9 or newer: use 'int8'")
 
     if isinstance(pattern, Codec):
         if kv_dtype is not None:

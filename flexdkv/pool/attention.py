@@ -82,7 +82,8 @@ def _block_mask(state: LayerState, step: Step, index: Tensor, group: int, window
     first_index, last_visible = flat_lookup(state.first_index), flat_lookup(index)
 
     def mask_mod(row: Tensor, head: Tensor, query: Tensor, slot: Tensor) -> Tensor:
-        token = 0 if decoding else query // group  # the decoding kernel also asks about queries past the end
+        # The decoding kernel also asks about queries past the end.
+        token = query * 0 if decoding else query // group
         return visible(first_index(row, slot // BLOCK) + slot % BLOCK, last_visible(row, token), window)
 
     def listing(begin: Tensor, end: Tensor) -> tuple[Tensor, Tensor]:
@@ -136,10 +137,15 @@ def kernel_options(q: Tensor, k: Tensor, *, decoding: bool) -> Any:
         return {"PARTITION_SIZE": 1}
     if not decoding:  # the decoding kernel's tile follows the query length, which here is dynamic
         return {"FORCE_USE_FLEX_ATTENTION": True}
-    if torch.cuda.get_device_capability(q.device) != (9, 0) or q.shape[-1] > 128 or q.dtype == torch.float32:
+    if not _is_hopper(q.device) or q.shape[-1] > 128 or q.dtype == torch.float32:
         return {"SPLIT_KV": 64}  # torch's own tiles, which fit any GPU's shared memory
     tiles = {"BLOCK_N": 64, "num_warps": 2} if k.dtype != q.dtype else {"BLOCK_N": 128, "num_warps": 4}
     return {"SPLIT_KV": 128, "num_stages": 3, "IS_DIVISIBLE": True, **tiles}
+
+
+@torch.compiler.assume_constant_result
+def _is_hopper(device: torch.device) -> bool:
+    return torch.cuda.get_device_capability(device) == (9, 0)
 
 
 def _plain(operands: Operands, state: LayerState, last_visible: Tensor, scoring: Scoring) -> Tensor:

@@ -47,8 +47,7 @@ def per_sequence(tensor: Tensor, *dims: int) -> Tensor:
 
 def resident(tensor: Tensor) -> Tensor:
     """Mark cache storage, so that a user's CUDA graph writes it in place."""
-    if tensor.is_cuda:
-        torch._dynamo.mark_static_address(tensor, guard=False)
+    torch._dynamo.mark_static_address(tensor, guard=False)
     return tensor
 
 

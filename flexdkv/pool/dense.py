@@ -1,5 +1,6 @@
 """Dense causal attention, for prefill."""
 
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import torch
@@ -14,6 +15,7 @@ _FASTEST_FIRST = [
     SDPBackend.EFFICIENT_ATTENTION,
     SDPBackend.MATH,
 ]
+_LONG_PROMPT = 8192  # cuDNN builds a plan for each new length, which a shorter prompt does not repay
 _QUERY_CHUNK = 128  # bounds the scores held at once where no fused kernel applies
 
 
@@ -31,7 +33,8 @@ def causal_attention(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tenso
         return blocked_attention(q, k, v, scoring)
     if q.is_cuda and q.dtype == torch.float32:  # the one fused float32 kernel has no grouped queries
         k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
-    with sdpa_kernel(_FASTEST_FIRST, set_priority=True):
+    long_on_gpu = q.is_cuda and q.shape[2] >= _LONG_PROMPT
+    with sdpa_kernel(_FASTEST_FIRST, set_priority=True) if long_on_gpu else nullcontext():
         return scaled_dot_product_attention(q, k, v, is_causal=True, scale=scoring.scale, enable_gqa=True)
 
 

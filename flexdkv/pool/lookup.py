@@ -18,7 +18,7 @@ def lookup(table: Tensor, index: Tensor) -> Tensor:
     return torch.ops.aten._unsafe_masked_index(table, index >= 0, [index], 0)
 
 
-def flat_lookup(table: Tensor) -> Callable[[Tensor, Tensor | int], Tensor]:
+def flat_lookup(table: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
     """(row, column) -> entry, for a 2-D table of any width."""
     if table.is_cuda:
         return lambda row, column: table[row, column]

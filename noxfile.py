@@ -1,0 +1,71 @@
+"""`nox` lints and tests; `nox -s bench` and `nox -s wheel` are slower, and run on request."""
+
+import os
+import tempfile
+from pathlib import Path
+
+import nox
+
+nox.options.sessions = ["check"]
+nox.options.reuse_existing_virtualenvs = True
+
+# Such as "torch==2.11.0". Left to itself, pip takes the newest release.
+TORCH = os.environ.get("FLEXDKV_TORCH", "torch")
+
+
+def install(session):
+    session.install(TORCH)
+    session.install("-e", ".[dev,eval]")
+
+
+@nox.session
+def check(session):
+    """ruff, mypy and the tests, in one environment. Arguments go to pytest."""
+    install(session)
+    session.run("ruff", "check", ".")
+    session.run("ruff", "format", "--check", ".")
+    session.run("mypy")
+    # Tests are mostly compilation, which uses one core, so run a process on each.
+    threads = {"OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
+    session.run(
+        "pytest", "--numprocesses=auto", "--maxprocesses=4", "--dist=worksteal", *session.posargs, env=threads
+    )
+
+
+@nox.session
+def bench(session):
+    """Writes .benchmarks/results.json and .benchmarks/decode.png. Arguments go to pytest."""
+    install(session)
+    peer = Path(session.cache_dir) / "kvpress"
+    session.run("python", "-m", "venv", peer)
+    for package in (TORCH, "kvpress"):
+        session.run(peer / "bin" / "pip", "install", "--quiet", package, external=True)
+    results = Path(".benchmarks/results.json")
+    results.parent.mkdir(exist_ok=True)
+    environment = {"KVPRESS_PYTHON": str(peer.absolute() / "bin" / "python")}
+    session.run(
+        "pytest",
+        "bench",
+        f"--benchmark-json={results}",
+        "--benchmark-quiet",
+        *session.posargs,
+        env=environment,
+    )
+    session.run("python", "bench/report.py", results, results.with_name("decode.png"))
+
+
+@nox.session(reuse_venv=False)
+def wheel(session):
+    """The README's question, asked outside the checkout, from a built wheel and from a git URL."""
+    root = Path.cwd()
+    session.install(TORCH, "build")
+    with tempfile.TemporaryDirectory() as folder, session.chdir(folder):
+        session.run("python", "-m", "build", "--outdir", folder, root, silent=True)
+        for source in (next(Path(folder).glob("*.whl")), f"git+{root.as_uri()}"):
+            session.install(source)
+            question = "What is the code for the fuel store?"
+            answer = session.run("flexdkv", "ask", root / "examples" / "logbook.txt", question, silent=True)
+            session.log(answer)
+            if "7294" not in answer:
+                session.error("wrong answer")
+            session.run("pip", "uninstall", "--yes", "--quiet", "flexdkv")
