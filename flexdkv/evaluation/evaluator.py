@@ -9,7 +9,7 @@ from typing import Any
 
 from flexdkv.evaluation import plots, tables
 from flexdkv.evaluation.journal import Journal
-from flexdkv.evaluation.methods import DISTANCE_KV, Bench, Variant, variants_of
+from flexdkv.evaluation.methods import DISTANCE_KV, Bench, Variant, variants_of, window_of
 from flexdkv.evaluation.probes import Task
 from flexdkv.evaluation.results import Outcome, Result, suite_means, task_results
 from flexdkv.evaluation.runner import Protocol, Runner
@@ -21,7 +21,6 @@ from flexdkv.learning.team import Team
 from flexdkv.pattern import Pattern
 
 DEFAULT_LENGTH = 4096
-_WINDOW_IF_UNSTATED = 2**22
 
 
 def evaluate(
@@ -45,7 +44,7 @@ def evaluate(
     group, every process calls this alike, measures its share of the contexts, and gets all results.
     """
     folder, team, progress = Path(out), Team(), progress or (lambda stage, done, total: None)
-    window = getattr(model.config.get_text_config(), "max_position_embeddings", None) or _WINDOW_IF_UNSTATED
+    window = window_of(model)
     request = Request(tokenizer, window, max(lengths, default=window), seed=seed)
     lengths = sorted(set(lengths)) or [min(DEFAULT_LENGTH, window)]
     loaded = load_tasks(tasks, lengths, request, samples)

@@ -21,10 +21,10 @@ _REQUEST = "Repeat the text above word for word."
 _QUERY_CHUNK = 256
 
 
-def fit_kvzip(model: Any, tokenizer: Any, length: int) -> Pattern:
+def fit_kvzip(model: Any, tokenizer: Any, window: int) -> Pattern:
     """Score the heads on one chunk of prose. The chat template's opening is the sink."""
     writer = Writer(tokenizer)
-    context = writer.filler(training_texts()[0], min(CHUNK, length // 2 - 32), random.Random(0))
+    context = writer.filler(training_texts()[0], min(CHUNK, window // 2 - 32), random.Random(0))
     request, boundary = render(tokenizer, "Text", _REQUEST)
     ids = context + request[boundary:] + context[len(writer.opening) :]
     sink = max(len(writer.opening), _LEAST_SINK)

@@ -24,6 +24,7 @@ from flexdkv.pattern.sources import pattern_for
 DENSE, DISTANCE_KV = "dense", "distance-kv"
 _STREAMING_SINK = 4
 _REMAINDER_BLOCK = 64
+_WINDOW_IF_UNSTATED = 2**22
 
 
 @dataclass(frozen=True)
@@ -99,6 +100,10 @@ class Bench:
         return self.load(team.from_leader(lambda: pattern))  # devices may round differently
 
 
+def window_of(model: Any) -> int:
+    return getattr(model.config.get_text_config(), "max_position_embeddings", None) or _WINDOW_IF_UNSTATED
+
+
 def within(pattern: Pattern, keep: float, context: int) -> Pattern:
     """`pattern` in `keep` of the bytes of this context, or as near as the tokens that always stay allow."""
     assert pattern.scores is not None
@@ -168,7 +173,7 @@ def _learned(ranking: str, origin: str, bench: Bench) -> Method:
 
 
 def _kvzip_ci(bench: Bench) -> Method:
-    pattern = bench.fitted("kvzip", lambda _: fit_kvzip(bench.model, bench.tokenizer, bench.length))
+    pattern = bench.fitted("kvzip", lambda _: fit_kvzip(bench.model, bench.tokenizer, window_of(bench.model)))
     return _static(pattern, "head scores computed on built-in prose", bench)
 
 

@@ -24,8 +24,8 @@ def budget_figure(results: Sequence[Result], title: str) -> Figure:
     for result in sorted(results, key=lambda result: result.length or 0):
         if result.suite not in averaged:
             panels.setdefault((result.length, result.task), []).append(result)
-    across = min(len(panels), _PANELS_ACROSS)
-    down = math.ceil(len(panels) / across)
+    down = math.ceil(len(panels) / _PANELS_ACROSS)
+    across = math.ceil(len(panels) / down)
     figure = Figure(figsize=(3.6 * across + 2, 3.2 * down + 0.4), layout="constrained")
     figure.suptitle(title, parse_math=False)
     methods = list(dict.fromkeys(result.method for result in results if result.method != DENSE))

@@ -167,8 +167,6 @@ class PackedCache(Cache):
             self._shared = True
             for layout in self.layouts:
                 layout.select(sequences.numpy(), batch)
-                if layout.archives:  # a graph holds the addresses of each sequence's own
-                    self.graph = None
             if self._real is not None:
                 self._real = self._real[sequences]
             if len(sequences) == batch:
@@ -273,12 +271,12 @@ class PackedCache(Cache):
         self._set_room(BLOCK)
         self.reserve(0)
 
-    def graph_state(self) -> list[Tensor]:
-        """The tensors whose addresses a captured step depends on."""
+    def graph_key(self) -> object:
+        """Changes when a captured step would no longer find its tensors."""
         states = (layout.state() for layout in self.layouts)
-        own = [x for state in states for x in (state.pages[0], state.table)]
-        scratch = [lists[0] for layout in self.layouts for lists in layout.scratch_lists.values()]
-        return [self.position, *own, *scratch]
+        tensors = [self.position, *(x for state in states for x in (state.pages[0], state.table))]
+        # An upload replaces the lists of scratch blocks, and may follow a change of archives.
+        return [(x.data_ptr(), x.shape) for x in tensors], [x.uploads for x in self.layouts if x.archives]
 
     def is_traceable(self) -> bool:
         """Whether a pass needs nothing from the host, so that it can join a user's graph."""

@@ -5,6 +5,7 @@ from typing import Any
 
 from flexdkv.hf.context import Context
 from flexdkv.hf.origin import Origin
+from flexdkv.hf.routing import register
 from flexdkv.methods.seams import Codec, Reader, Selector
 from flexdkv.pool.codec import SlotCodec
 from flexdkv.pool.compiling import can_compile
@@ -22,6 +23,10 @@ class Engine:
     whole_layers: bool  # False where a layer cannot be traced; then only its attention is compiled
     overridden: list[tuple[Any, str]] = field(default_factory=list)  # what `unpatch` restores
     hooks: list[Any] = field(default_factory=list)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        register()  # a patched model may be unpickled in a process that has patched nothing
 
     @property
     def reads_selectively(self) -> bool:

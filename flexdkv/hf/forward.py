@@ -37,8 +37,11 @@ def decoder_forward(
     **kwargs: Any,
 ) -> Any:
     cache = kwargs.pop("past_key_values", cache)
-    if use_cache is None:
-        use_cache = decoder.config.use_cache and not (decoder.training and torch.is_grad_enabled())
+    use_cache = decoder.config.use_cache if use_cache is None else use_cache
+    if decoder.gradient_checkpointing and decoder.training and torch.is_grad_enabled():
+        if cache is not None:
+            raise ValueError("gradient checkpointing runs each layer twice, so it cannot fill a cache")
+        use_cache = False  # as transformers does
     if cache is None and not use_cache:  # with no cache there is nothing to prune
         given = {"input_ids": input_ids, "inputs_embeds": inputs_embeds, "position_ids": position_ids}
         return stock(decoder, "forward")(attention_mask=attention_mask, use_cache=False, **given, **kwargs)
@@ -131,7 +134,7 @@ def _run_prompt(decoder: Any, cache: PackedCache, tokens: Tokens, kwargs: dict[s
 
 def _run(decoder: Any, cache: PackedCache, tokens: Tokens, kwargs: dict[str, Any], *, is_turn: bool) -> Any:
     engine: Engine = decoder.flexdkv
-    _check_continues(cache, tokens)
+    _check_continues(cache, tokens, is_turn=is_turn)
     if cache.layouts:
         code_aged_tokens(engine, cache)
     if not cache.layouts or (is_turn and engine.selector.prunes_turn(tokens.length)):
@@ -140,7 +143,6 @@ def _run(decoder: Any, cache: PackedCache, tokens: Tokens, kwargs: dict[str, Any
     if tokens.length == 1 and _can_replay(decoder, cache, tokens, kwargs):
         output = _replay(decoder, cache, tokens, kwargs)
     else:
-        cache.graph = None  # adapters or hooks may have changed since the last answer
         output = _append(decoder, cache, tokens, kwargs)
     cache.record(tokens.length, tokens.attention_mask)
     return output
@@ -204,18 +206,23 @@ def _call_decoder(
 
 
 def _can_replay(decoder: Any, cache: PackedCache, tokens: Tokens, kwargs: dict[str, Any]) -> bool:
+    """Only within one `generate` call: between calls, adapters, hooks or weights may change."""
     engine: Engine = decoder.flexdkv
     wants_more = decoder.config.output_hidden_states or any(
         x is not None and x is not False for x in kwargs.values()
     )
-    if wants_more or not (engine.compile and engine.whole_layers and graph.on_gpu(tokens)):
+    if (
+        cache.request is None
+        or wants_more
+        or not (engine.compile and engine.whole_layers and graph.on_gpu(tokens))
+    ):
         return False
     return cache.graph is not None or graph.is_capturable(decoder)
 
 
 def _replay(decoder: Any, cache: PackedCache, tokens: Tokens, kwargs: dict[str, Any]) -> Any:
     tokens = tokens._replace(attention_mask=tokens.real())
-    key = graph.graph_key(tokens, cache.graph_state())
+    key = graph.graph_key(tokens), cache.graph_key()
     if cache.graph is None or cache.graph.key != key:
         cache.graph = graph.StepGraph(key, tokens)
     hidden = cache.graph.run(lambda fixed: _append(decoder, cache, fixed, kwargs).last_hidden_state, tokens)
@@ -264,7 +271,7 @@ def _check_call(decoder: Any, tokens: Tokens, kwargs: dict[str, Any]) -> None:
         raise ValueError("the input has no tokens")
 
 
-def _check_continues(cache: PackedCache, tokens: Tokens) -> None:
+def _check_continues(cache: PackedCache, tokens: Tokens, *, is_turn: bool) -> None:
     batch, mask, seen = len(tokens.inputs), tokens.attention_mask, cache.get_seq_length()
     if cache.layouts and cache.batch_size != batch:
         raise ValueError(f"the cache holds {cache.batch_size} sequences, but the input has {batch}")
@@ -277,13 +284,12 @@ def _check_continues(cache: PackedCache, tokens: Tokens) -> None:
         )
     if not seen and not mask.any(1).all():
         raise ValueError("a sequence holds nothing but padding")
-    # Not for single tokens, since this waits for the device.
-    if (
-        seen
-        and tokens.length > 1
-        and (mask[:, :seen].count_nonzero(1).to(cache.position) != cache.position).any()
-    ):
-        raise ValueError("attention_mask marks other padding than it did when these tokens were cached")
+    # Not at each step of `generate`, since this waits for the device.
+    if seen and is_turn and (mask[:, :seen].count_nonzero(1).to(cache.position) != cache.position).any():
+        raise ValueError(
+            "attention_mask marks other padding than it did when these tokens were cached: pass a mask to both "
+            "prefill and generate, which otherwise takes pad tokens for padding"
+        )
 
 
 def _combine_states(output: Any, combine: Callable[..., Tensor], *others: Any) -> None:

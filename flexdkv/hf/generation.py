@@ -6,6 +6,7 @@ from torch import Tensor
 
 from flexdkv.hf.cache import Request
 from flexdkv.hf.forward import as_packed
+from flexdkv.hf.graph import generating
 from flexdkv.hf.overrides import stock
 
 
@@ -39,7 +40,8 @@ def generate(
     kwargs |= {name: None for name in ("prefill_chunk_size", "cache_implementation") if option(name)}
     cache.request = request
     try:
-        return stock(model, "generate")(inputs, generation_config, *args, cache=cache, **kwargs)
+        with generating():
+            return stock(model, "generate")(inputs, generation_config, *args, cache=cache, **kwargs)
     finally:
         cache.request = cache.graph = None
 

@@ -1,6 +1,9 @@
 """The decode step as one CUDA graph. Without it, launching kernels takes longer than running them."""
 
-from collections.abc import Callable, Sequence
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -10,6 +13,9 @@ from flexdkv.hf.tokens import Tokens
 
 # These rotations read the largest position back to the host at every step.
 _SYNCHRONISING_ROPE = ("dynamic", "longrope")
+
+_capture_lock = threading.Lock()
+_generating_threads: list[int] = []
 
 
 class StepGraph:
@@ -25,11 +31,12 @@ class StepGraph:
         for fixed, given in zip(self._inputs, tokens, strict=True):
             if fixed is not None and given is not None:
                 fixed.copy_(given)
-        if not self._warm:
+        with _capture_lock:
+            if self._warm and self._replay is None and len(set(_generating_threads)) == 1:
+                self._replay = capture(lambda: step(self._inputs), tokens.inputs.device)
+        if self._replay is None:
             self._warm = True
             return step(self._inputs)
-        if self._replay is None:
-            self._replay = capture(lambda: step(self._inputs), tokens.inputs.device)
         return self._replay().clone()  # the next replay overwrites the output
 
 
@@ -38,7 +45,7 @@ def capture(step: Callable[[], Tensor], device: torch.device) -> Callable[[], Te
     graph = torch.cuda.CUDAGraph()
     with (
         torch.cuda.device(device),
-        torch.cuda.graph(graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"),
+        torch.cuda.graph(graph, stream=_capture_stream(device), capture_error_mode="thread_local"),
     ):
         output = step()
 
@@ -49,11 +56,25 @@ def capture(step: Callable[[], Tensor], device: torch.device) -> Callable[[], Te
     return replay
 
 
-def graph_key(tokens: Tokens, state: Sequence[Tensor]) -> object:
-    """A graph is valid while its inputs keep their shapes and the cache keeps its addresses."""
-    return [None if x is None else (x.shape, x.dtype) for x in tokens], [
-        (x.data_ptr(), x.shape) for x in state
-    ]
+@functools.cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    """One for each device, since cuBLAS keeps a workspace for every stream that it has seen."""
+    return torch.cuda.Stream(device)
+
+
+@contextmanager
+def generating() -> Iterator[None]:
+    """Around a `generate` call. A capture takes over the device's random generator, so it must run alone."""
+    with _capture_lock:
+        _generating_threads.append(threading.get_ident())
+    try:
+        yield
+    finally:
+        _generating_threads.remove(threading.get_ident())
+
+
+def graph_key(tokens: Tokens) -> object:
+    return [None if x is None else (x.shape, x.dtype) for x in tokens]
 
 
 def on_gpu(tokens: Tokens) -> bool:

@@ -1,14 +1,14 @@
 """Replacing a method on one object, reversibly."""
 
 from collections.abc import Callable
-from types import MethodType
+from functools import partial
 from typing import Any
 
 
 def override(owner: Any, name: str, function: Callable[..., Any]) -> None:
     # accelerate and tensor parallelism set `forward` on the instance too, and theirs must still run.
     setattr(owner, f"_flexdkv_{name}", vars(owner).get(name))
-    setattr(owner, name, MethodType(function, owner))
+    setattr(owner, name, partial(function, owner))  # unlike a bound method, this pickles
 
 
 def restore(owner: Any, name: str) -> None:

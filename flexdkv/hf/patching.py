@@ -144,7 +144,12 @@ def _overrides(model: Any, engine: Engine) -> Iterator[tuple[Any, str, Any]]:
 def _refuse_all_logits(model: Any, args: Any, kwargs: dict[str, Any]) -> None:
     """Where a selector shortens the prefill, only the last token is sure to reach the head."""
     cache = kwargs.get("cache", kwargs.get("past_key_values"))
-    if cache is None and kwargs.get("use_cache") is False:
+    inputs = next(
+        x for x in (*args[:1], kwargs.get("input_ids"), kwargs.get("inputs_embeds")) if x is not None
+    )
+    if not engine_of(model).selector.shortens(inputs.shape[1]) or (
+        cache is None and kwargs.get("use_cache") is False
+    ):
         return
     if cache is not None and (cache.get_seq_length() or getattr(cache, "request", None)):
         return

@@ -41,9 +41,13 @@ def no_mask(device: torch.device) -> Tensor:
     return torch.empty(1, 1, 0, 0, dtype=torch.bool, device=device)
 
 
+def register() -> None:
+    AttentionInterface.register(_NAME, _attention)
+
+
 def route(decoder: Any) -> None:
     """Point the attention modules, and nothing else that shares their config, at `_attention`."""
-    AttentionInterface.register(_NAME, _attention)
+    register()
     stock = decoder.layers[0].self_attn.config
     config = copy.copy(stock)
     config._attn_implementation_internal = _NAME
@@ -105,6 +109,10 @@ def _attention(
             raise ValueError(f"{type(module).__name__} is not supported: its attention needs {meaning}")
     if attention_mask is not None and attention_mask.numel():
         raise ValueError(f"{type(module).__name__} is not supported: it builds an attention mask of its own")
+    if kwargs.get("dropout"):
+        raise ValueError(
+            "a pruned cache has no attention dropout: call model.eval(), or pass use_cache=False"
+        )
     scale = kwargs.get("scaling") or q.shape[-1] ** -0.5
     scoring = Scoring(scale, kwargs.get("softcap"), kwargs.get("sliding_window"))
     q, k = q.to(v.dtype), k.to(v.dtype)  # under autocast, the rotation widens them

@@ -51,9 +51,25 @@ def inspect_model(model: nn.Module) -> Architecture:
     declared = [kind == "sliding_attention" for kind in getattr(config, "layer_types", None) or ()]
     if declared and declared != [window is not None for window in windows]:
         raise refuse("its sliding layers do not tell their attention function the window")
+    if _builds_own_mask(model, decoder):
+        raise refuse("it builds attention masks outside its text decoder; use the text-only class")
     query_heads, kv_heads, head_dim = shapes.pop()
     shards = config.num_attention_heads // query_heads  # above 1 under tensor parallelism
     return Architecture(config.model_type, query_heads * shards, kv_heads * shards, head_dim, tuple(windows))
+
+
+def _builds_own_mask(model: Any, decoder: nn.Module) -> bool:
+    """Some multimodal models do, to let image tokens see each other."""
+    if getattr(model, "get_base_model", lambda: model)().base_model is decoder:
+        return False
+    masks, ids = [], torch.ones(1, 2, dtype=torch.long, device=input_device(model))
+
+    def note(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+        masks.append(kwargs.get("attention_mask"))
+
+    with torch.no_grad(), decoder.register_forward_pre_hook(note, with_kwargs=True):
+        model.base_model(input_ids=ids, attention_mask=ids, use_cache=False)
+    return not all(isinstance(mask, Tensor) and mask.ndim == 2 for mask in masks)
 
 
 def input_device(model: Any) -> torch.device:

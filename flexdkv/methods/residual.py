@@ -140,8 +140,9 @@ class ResidualKV(Codec):
         )  # int16 would stop a CPU kernel vectorising
         table = self.rotation.table(int(archive.exact_positions[-1]), like.device)
         decoder = stored.get("decoder", archive.weights.get("decoder"))
-        # A graph of its own, or Inductor would widen a reference again for each token that points to it.
-        references = varying(launch(widen, varying(stored["references"], 0), like.dtype), 0)
+        # Widened first, and not again for each token that points to one. Older GPUs compile no fp8.
+        narrow = varying(stored["references"], 0)
+        references = varying(narrow.to(like.dtype) if like.is_cuda else launch(widen, narrow, like.dtype), 0)
         return launch(
             _decode,
             varying(picks, 0),

@@ -61,6 +61,10 @@ class Selector:
         """The sorted indices of the tokens that go on past this layer, or None for all."""
         return None
 
+    def shortens(self, length: int) -> bool:
+        """Whether a prompt of this length may lose tokens on its way through the layers."""
+        return self.shortens_prefill
+
     def prunes_turn(self, length: int) -> bool:
         """Whether `keep` also applies to a later turn of this length. If not, the turn is stored whole."""
         return False

@@ -44,6 +44,9 @@ class StructKV(Selector):
     def shortens_prefill(self) -> bool:  # type: ignore[override]
         return self.compute < 1
 
+    def shortens(self, length: int) -> bool:
+        return self.shortens_prefill and length > max(self.window, self.at_least)
+
     def at(self, keep: float) -> "StructKV":
         return replace(self, storage=keep, compute=max(self.compute, keep))
 

@@ -14,7 +14,7 @@ from flexdkv.pool.codec import Operands, widen
 from flexdkv.pool.compiling import per_sequence
 from flexdkv.pool.dense import Scoring, soft_cap
 from flexdkv.pool.layout import LayerState
-from flexdkv.pool.lookup import flat_lookup, lookup
+from flexdkv.pool.lookup import flat_lookup, in_memory, lookup
 from flexdkv.pool.storage import BLOCK
 
 _PLAIN_QUERY_CHUNK = 256
@@ -87,10 +87,15 @@ def _block_mask(state: LayerState, step: Step, index: Tensor, group: int, window
         return visible(first_index(row, slot // BLOCK) + slot % BLOCK, last_visible(row, token), window)
 
     def listing(begin: Tensor, end: Tensor) -> tuple[Tensor, Tensor]:
-        """Columns [begin, end) of the table for each block of queries, padded to span the pool."""
+        """Columns [begin, end) of the table for each block of queries, padded to span the pool.
+
+        CUDA's general kernel finds a row's list by the stride of the head dimension. That has size 1, so
+        Inductor would give it stride 0, unless these are views of flat tensors.
+        """
         columns = (begin[..., None] + torch.arange(blocks, device=table.device)).clamp(max=table.shape[1] - 1)
         listed = table[:, None].expand(-1, end.shape[1], -1).gather(2, columns)
-        return (end - begin).int()[:, None], listed[:, None]
+        counts = in_memory((end - begin).int().flatten())
+        return counts.view(rows, 1, -1), in_memory(listed.flatten()).view(rows, 1, -1, blocks)
 
     first_query = torch.arange((queries + BLOCK - 1) // BLOCK, device=table.device) * BLOCK
     last_token = (first_query + BLOCK - 1).clamp(max=queries - 1) // group

@@ -54,6 +54,7 @@ class Layout:
         ] = []  # per sequence, if a codec holds this layer's old tokens
         self.scratch_lists: dict[tuple[int, ...], tuple[Tensor, ...]] = {}
         self.stale = True  # the device's copy of the lists is out of date
+        self.uploads = 0
         self._on_device: tuple[Tensor, ...] = ()
         pool.holders.add(self)
 
@@ -163,7 +164,7 @@ class Layout:
         else:
             constants = per_sequence(self.constants.clone())
             self._on_device = tuple(resident(x) for x in (constants, *lists, per_sequence(new[-1])))
-        self.stale, self.scratch_lists = False, {}
+        self.stale, self.scratch_lists, self.uploads = False, {}, self.uploads + 1
 
 
 def block_lists(blocks: Tensor, pool_size: int) -> tuple[Tensor, Tensor]:

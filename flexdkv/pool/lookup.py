@@ -11,6 +11,11 @@ from torch import Tensor
 from torch._inductor.inductor_prims import force_stride_order
 
 
+def in_memory(flat: Tensor) -> Tensor:
+    """Makes Inductor store a 1-D tensor, which it would otherwise recompute wherever it is read."""
+    return force_stride_order(flat, (1,))
+
+
 def lookup(table: Tensor, index: Tensor) -> Tensor:
     """`table[index]`, for a 1-D table."""
     if table.is_cuda:
@@ -26,5 +31,5 @@ def flat_lookup(table: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
     # one element or reads nothing, hence the second entries, and the last term, which is zero.
     flat = table.flatten().repeat(2) if table.numel() == 1 else table.flatten()
     row_starts = torch.arange(table.shape[0] + 1) * table.shape[1] + table[0, 0].clamp(0, 0)
-    entries, starts = force_stride_order(flat, (1,)), force_stride_order(row_starts, (1,))
+    entries, starts = in_memory(flat), in_memory(row_starts)
     return lambda row, column: lookup(entries, lookup(starts, row) + column)

@@ -2,6 +2,7 @@
 
 import gc
 import random
+import re
 import runpy
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import torch
 from reference import assert_close, assert_generates
 from tiny import left_padded, random_ids, random_pattern
 from torch._dynamo.utils import counters
+from torch._inductor.utils import run_and_get_code
 from torch.profiler import ProfilerActivity, profile
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -38,13 +40,23 @@ def test_a_step_is_one_flex_graph_a_layer_and_copies_no_pool(make_pair, device):
         torch.cuda.reset_peak_memory_stats()
         model(ids[:, :1], cache=cache)
         assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() < pool
-    # A pool that was copied and written back would have moved every slot, not only the new one.
-    with torch._inductor.utils.fresh_cache(), torch._dynamo.config.patch(recompile_limit=1024):
-        torch._dynamo.reset()
-        _, sources = torch._inductor.utils.run_and_get_code(lambda: model(ids[:, :1], cache=cache))
+    # No buffer of the generated code has the pool's shape.
+    torch._dynamo.reset()
+    _, sources = run_and_get_code(lambda: model(ids[:, :1], cache=cache))
     allocations = [line for source in sources for line in source.splitlines() if "= empty_strided" in line]
     assert allocations
     assert not [line for line in allocations if "128, 16)" in line or "128*s" in line]
+
+
+def test_block_lists_have_the_strides_that_cudas_general_kernel_reads(make_pair):
+    """It steps from row to row by the head's stride. The CPU kernel does not, but prints what it was given."""
+    model, ids = make_pair(compile=True)[0].cpu(), random_ids(300)
+    cache = flexdkv.prefill(model, ids)
+    torch._dynamo.reset()
+    _, sources = run_and_get_code(lambda: model(ids[:, :5], cache=cache))
+    for name in ("kviStride", "num_kviStride"):
+        by_batch, by_head = (re.search(rf" {name}{dim} = (.*);", "".join(sources))[1] for dim in "BH")
+        assert by_head == by_batch != "0L"
 
 
 def test_a_soak_of_mixed_requests_stops_compiling_and_holds_no_memory(make_pair, device):
@@ -188,15 +200,17 @@ def test_graph_replay_follows_growth_forks_and_beams(make_pair, monkeypatch):
     assert 2 <= len(captures) <= 4
     assert len(replays) >= 399 - len(captures)
 
-    cache, logits = flexdkv.prefill(model, ids[:, :200]), []
-    forks = []
-    with torch.no_grad():
-        for column in range(200, 240):
-            logits.append(model(ids[:, column : column + 1], cache=cache).logits[0])
-            if column % 10 == 0:  # each of these makes the shared pool move
-                forks.append(cache.fork())
-                forks[-1].reserve(2000)
-    assert_close(torch.cat(logits), reference.logits(ids[0, :240], [(0, 200)])[200:])
+    cache, forks = flexdkv.prefill(model, ids[:, :290]), []
+
+    def move_the_shared_pool(input_ids, scores):
+        if input_ids.shape[1] % 10 == 0:
+            forks.append(cache.fork())
+            forks[-1].reserve(2000)
+        return scores
+
+    assert_generates(
+        model, reference, ids, [(0, 290)], 40, cache=cache.fork(), logits_processor=[move_the_shared_pool]
+    )
 
     replays.clear()
     replayed = model.generate(ids, num_beams=3, max_new_tokens=30)

@@ -281,6 +281,7 @@ def test_a_cache_that_does_not_continue_the_prompt_is_refused(make_pair, ids):
         ({"inputs": ids[:, 290:]}, "has seen 290 tokens"),
         ({"inputs": ids.repeat(2, 1)}, "1 sequences"),
         ({"inputs": ids, "attention_mask": padded}, "other padding"),
+        ({"inputs": ids[:, :291], "attention_mask": padded[:, :291]}, "other padding"),
     ]:
         with pytest.raises(ValueError, match=cause):
             model.generate(cache=cache, max_new_tokens=1, **options)

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import pickle
 import subprocess
 import sys
 
@@ -162,3 +163,33 @@ def test_a_device_without_generated_kernels_says_so_once():
         assert not can_compile("mps")
         assert not can_compile("mps")
     assert len(caught) == 1
+
+
+def test_a_patched_model_pickles(make_pair, device):
+    model, reference = make_pair()
+    assert_generates(pickle.loads(pickle.dumps(model)), reference, random_ids(300, device=device), [(0, 300)])
+
+
+def test_training_mode_returns_a_cache_when_the_stock_model_would(make_pair, device):
+    model, ids = make_pair()[0].train(), random_ids(100, device=device)
+    assert model(ids).cache.get_seq_length() == 100
+    model.gradient_checkpointing_enable()
+    output = model(ids, labels=ids, use_cache=True)
+    output.loss.backward()
+    assert output.cache is None
+    with pytest.raises(ValueError, match="dropout"):
+        make_pair(attention_dropout=0.1)[0].train()(ids)
+
+
+def test_a_multimodal_model_that_builds_its_own_masks_is_refused():
+    text = tiny_model("gemma3_text", layer_types=["full_attention"] * 2).config
+    vision = {
+        "hidden_size": 16,
+        "intermediate_size": 16,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 1,
+        "image_size": 32,
+    }
+    config = AutoConfig.for_model("gemma3", text_config=text, vision_config=vision, mm_tokens_per_image=4)
+    with pytest.raises(ValueError, match="text-only class"):
+        flexdkv.patch(AutoModelForCausalLM.from_config(config), random_pattern())

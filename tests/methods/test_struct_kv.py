@@ -129,4 +129,5 @@ def test_refusals():
     for request in ({}, {"labels": ids, "logits_to_keep": 1}):
         with pytest.raises(ValueError, match="logits_to_keep=1"):
             model(ids, **request)
+    assert model(ids[:, :256]).logits.shape[1] == 256
     assert model(ids, use_cache=False).logits.shape[1] == 300
