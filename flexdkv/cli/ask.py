@@ -103,10 +103,10 @@ def _open(file: Path, model: str) -> Any:
 
     from flexdkv.files import read_text
     from flexdkv.hf.conversation import Conversation
+    from flexdkv.hf.support import window_of
 
     tokenizer = load_tokenizer(model)
-    config = AutoConfig.from_pretrained(model, trust_remote_code=False).get_text_config()
-    window = getattr(config, "max_position_embeddings", tokenizer.model_max_length)
+    window = window_of(AutoConfig.from_pretrained(model, trust_remote_code=False))
     if (size := file.stat().st_size) > _MOST_BYTES_PER_TOKEN * window:
         raise ValueError(f"{file} has {size:,} bytes, far more than the model's window of {window:,} tokens")
     conversation = Conversation(tokenizer, read_text(file), window)

@@ -8,7 +8,7 @@ import typer
 from typer import Option
 
 from flexdkv.cli.console import console
-from flexdkv.cli.learn import _process_group, _reporting
+from flexdkv.cli.jobs import process_group, reporting
 from flexdkv.cli.models import DeviceOption, Dtype, DtypeOption, load_model
 
 T = TypeVar("T")
@@ -18,7 +18,8 @@ _TASKS = (
     "NAME=PATH for local text or data, or your own .jsonl file. Default: needles,kl."
 )
 _METHODS = (
-    "distance-kv, streaming-llm, duo-attention, moa, kvzip-ci, baselines, ablations, distance-kv-int8, "
+    "distance-kv, streaming-llm, duo-attention, moa, kvzip-ci, baselines, ablations, struct-kv, "
+    "residual-kv, freq-depth-kv, int8, distance-kv-int8, ..., "
     "or NAME=FILE for any pattern. Dense always runs. Default: distance-kv,streaming-llm."
 )
 
@@ -63,10 +64,10 @@ def evaluate(
     from flexdkv import evaluation
     from flexdkv.learning.team import Team
 
-    with _process_group():
+    with process_group():
         leads = Team().leads
         loaded, tokenizer = load_model(model, dtype, device)
-        with _reporting(leads) as progress:
+        with reporting(leads) as progress:
             evaluation.evaluate(
                 loaded,
                 tokenizer,

@@ -1,12 +1,8 @@
 """`flexdkv learn`."""
 
-import os
 import shlex
 import sys
-import tempfile
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -15,7 +11,8 @@ import typer
 from rich.table import Table
 from typer import Option
 
-from flexdkv.cli.console import console, progress_bar
+from flexdkv.cli.console import console
+from flexdkv.cli.jobs import process_group, reporting
 from flexdkv.cli.models import DeviceOption, Dtype, DtypeOption, load_model
 
 _SCALED = "Default: scaled to the length."
@@ -49,7 +46,7 @@ def learn(
 ) -> None:
     """Learn a pattern for a model. Run the same command again to resume; use torchrun for more devices."""
     from flexdkv import learning
-    from flexdkv.files import read_text
+    from flexdkv.files import check_writable, read_text
     from flexdkv.learning.team import Team
 
     if more_text and not text:  # the parser has no options of several values, so they arrive as arguments
@@ -57,13 +54,13 @@ def learn(
     texts = [read_text(path) for path in (*text, *(more_text or ()))] if text else None
     path = out or Path(f"{Path(model).resolve().name}.safetensors")
     checkpoint = Path(f"{path}.checkpoint")
-    with _process_group():
+    with process_group():
         team = Team()
-        team.from_leader(lambda: _check_writable(path, overwrite))
+        team.from_leader(lambda: check_writable(path, overwrite))
         if team.leads and checkpoint.exists():
             console.print(f"Resuming from {checkpoint}")
         loaded, tokenizer = load_model(model, dtype, device)
-        with _reporting(team.leads) as progress, warnings.catch_warnings(record=True) as caught:
+        with reporting(team.leads) as progress, warnings.catch_warnings(record=True) as caught:
             pattern = learning.learn(
                 loaded,
                 tokenizer,
@@ -91,55 +88,6 @@ def learn(
         for warning in caught:
             console.print(f"Warning: {warning.message}")
         console.print(f"Wrote {path}, with a default budget of keep={pattern.keep:.2f}")
-
-
-def _check_writable(path: Path, overwrite: bool) -> None:
-    if path.is_dir():
-        raise ValueError(f"{path} is a folder: give --out a file name")
-    if path.exists() and not overwrite:
-        raise ValueError(f"{path} exists: pass --overwrite, or choose another name with --out")
-    try:
-        tempfile.TemporaryFile(dir=path.parent).close()
-    except OSError as error:
-        raise ValueError(f"cannot write {path}: {error.strerror}") from None
-
-
-@contextmanager
-def _process_group() -> Iterator[None]:
-    """Join the other processes under torchrun. Gloo is enough on any device: only gate gradients travel."""
-    from datetime import timedelta
-
-    import torch.distributed as dist
-
-    if int(os.environ.get("WORLD_SIZE", "1")) == 1:
-        yield
-        return
-    dist.init_process_group("gloo", timeout=timedelta(hours=6))  # one may wait for a whole round of prefills
-    try:
-        yield
-    finally:
-        dist.destroy_process_group()
-
-
-@contextmanager
-def _reporting(shown: bool) -> Iterator[Any]:
-    """A progress bar on a terminal; in a log, a line with the time left for each tenth of a stage."""
-    if not shown:
-        yield None
-        return
-    tasks: dict[str, Any] = {}
-    with progress_bar() as bar:
-        bar.speed_estimate_period = 600  # spans several prefills, which come in bursts
-
-        def report(stage: str, done: int, total: int) -> None:
-            if stage not in tasks:
-                tasks[stage] = bar.add_task(stage, total=total, completed=done)
-            bar.update(tasks[stage], completed=done)
-            if not console.is_terminal and done % -(-total // 10) == 0:
-                left = bar.tasks[-1].time_remaining
-                console.print(f"{stage} {done}/{total}" + (f", about {left:.0f} s left" if left else ""))
-
-        yield report
 
 
 def _table(rows: list[dict[str, Any]]) -> Table:

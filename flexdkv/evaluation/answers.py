@@ -8,13 +8,18 @@ from torch.nn.functional import kl_div
 
 from flexdkv.evaluation.probes import Probe
 from flexdkv.hf.cache import PackedCache
+from flexdkv.hf.patching import engine_of
 from flexdkv.hf.support import input_device
 
 
 def forced_logits(model: Any, cache: PackedCache, prompt: list[int], target: list[int]) -> Tensor:
     """[sequences, len(target), vocabulary]: the predictions for `target`, each given the tokens before it."""
     ids = _batch(model, cache, (prompt + target[:-1])[cache.get_seq_length() :])
-    return model(ids, cache=cache.fork(), logits_to_keep=len(target)).logits
+    if not engine_of(model).reads_selectively:
+        return model(ids, cache=cache.fork(), logits_to_keep=len(target)).logits
+    # As in `generate`: a pass of several tokens would read everything, and flatter the method.
+    cache, passes = cache.fork(), ids.split([ids.shape[1] - len(target) + 1, *[1] * (len(target) - 1)], 1)
+    return torch.cat([model(part, cache=cache, logits_to_keep=1).logits for part in passes], 1)
 
 
 def divergences(model: Any, cache: PackedCache, probe: Probe, dense_logits: Tensor) -> list[float]:

@@ -9,13 +9,14 @@ from typing import Any
 
 from flexdkv.evaluation import plots, tables
 from flexdkv.evaluation.journal import Journal
-from flexdkv.evaluation.methods import DISTANCE_KV, Bench, Variant, variants_of, window_of
+from flexdkv.evaluation.methods import DISTANCE_KV, Bench, Variant, variants_of
 from flexdkv.evaluation.probes import Task
 from flexdkv.evaluation.results import Outcome, Result, suite_means, task_results
 from flexdkv.evaluation.runner import Protocol, Runner
 from flexdkv.evaluation.tasks import Request, load_tasks
 from flexdkv.files import PathLike, replacing
 from flexdkv.hf.patching import unpatch
+from flexdkv.hf.support import window_of
 from flexdkv.learning.recipe import Progress
 from flexdkv.learning.team import Team
 from flexdkv.pattern import Pattern
@@ -44,7 +45,7 @@ def evaluate(
     group, every process calls this alike, measures its share of the contexts, and gets all results.
     """
     folder, team, progress = Path(out), Team(), progress or (lambda stage, done, total: None)
-    window = window_of(model)
+    window = window_of(model.config)
     request = Request(tokenizer, window, max(lengths, default=window), seed=seed)
     lengths = sorted(set(lengths)) or [min(DEFAULT_LENGTH, window)]
     loaded = load_tasks(tasks, lengths, request, samples)

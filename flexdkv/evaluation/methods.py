@@ -12,10 +12,12 @@ import torch
 from flexdkv.evaluation.journal import digest, model_digest
 from flexdkv.evaluation.kvzip import fit_kvzip
 from flexdkv.files import PathLike
-from flexdkv.hf.support import inspect_model
+from flexdkv.hf.support import inspect_model, window_of
 from flexdkv.learning import learn
 from flexdkv.learning.recipe import Progress
 from flexdkv.learning.team import Team
+from flexdkv.methods.named import NAMED
+from flexdkv.methods.seams import Codec, Selector
 from flexdkv.pattern import Pattern
 from flexdkv.pattern.ablations import ABLATIONS, ablate
 from flexdkv.pattern.baselines import ANY_LENGTH, streaming_llm
@@ -24,17 +26,16 @@ from flexdkv.pattern.sources import pattern_for
 DENSE, DISTANCE_KV = "dense", "distance-kv"
 _STREAMING_SINK = 4
 _REMAINDER_BLOCK = 64
-_WINDOW_IF_UNSTATED = 2**22
 
 
 @dataclass(frozen=True)
-class OwnPrefill:
-    """A method that is more than a static pattern, so it cannot share the dense prefill."""
+class Patched:
+    """A method that is more than a static pattern, so it cannot share a batch with the others."""
 
     arguments: dict[str, Any]  # for `patch`; their reprs must tell one setting from another
 
 
-Setup = Pattern | OwnPrefill
+Setup = Pattern | Patched
 
 
 @dataclass(frozen=True)
@@ -100,10 +101,6 @@ class Bench:
         return self.load(team.from_leader(lambda: pattern))  # devices may round differently
 
 
-def window_of(model: Any) -> int:
-    return getattr(model.config.get_text_config(), "max_position_embeddings", None) or _WINDOW_IF_UNSTATED
-
-
 def within(pattern: Pattern, keep: float, context: int) -> Pattern:
     """`pattern` in `keep` of the bytes of this context, or as near as the tokens that always stay allow."""
     assert pattern.scores is not None
@@ -138,9 +135,15 @@ def _ablation(name: str, bench: Bench) -> Method:
     return _derived(lambda pattern, context: ablate(pattern, name, context), note, bench)
 
 
-def _eight_bit(kv_dtype: str, bench: Bench) -> Method:
-    note = f"the same tokens in {kv_dtype}; kept counts all storage held, spare room included"
-    return _derived(lambda pattern, _: OwnPrefill({"pattern": pattern, "kv_dtype": kv_dtype}), note, bench)
+def _named(arguments: dict[str, Any], bench: Bench) -> Method:
+    note, method = "kept counts all storage held, spare room included", arguments["pattern"]
+    if method is None:
+        note = f"keep is the share of tokens, before they are coded; {note}"
+        return _derived(lambda pattern, _: Patched(arguments | {"pattern": pattern}), note, bench)
+    if getattr(method, "needs_question", False):
+        note = f"meant for --after-question; {note}"
+    takes_budget = type(method).at not in (Selector.at, Codec.at)
+    return Method(lambda keep, _: Patched(arguments | {"keep": keep}), note, takes_budget)
 
 
 def _streaming_llm(bench: Bench) -> Method:
@@ -173,7 +176,8 @@ def _learned(ranking: str, origin: str, bench: Bench) -> Method:
 
 
 def _kvzip_ci(bench: Bench) -> Method:
-    pattern = bench.fitted("kvzip", lambda _: fit_kvzip(bench.model, bench.tokenizer, window_of(bench.model)))
+    window = window_of(bench.model.config)
+    pattern = bench.fitted("kvzip", lambda _: fit_kvzip(bench.model, bench.tokenizer, window))
     return _static(pattern, "head scores computed on built-in prose", bench)
 
 
@@ -185,7 +189,7 @@ METHODS: dict[str, Callable[[Bench], Method]] = {
     "moa": partial(_learned, "span", "a span per head, fitted by flexdkv's learner"),
     "kvzip-ci": _kvzip_ci,
     **{name: partial(_ablation, name) for name in ABLATIONS},
-    **{f"{DISTANCE_KV}-{kv_dtype}": partial(_eight_bit, kv_dtype) for kv_dtype in ("int8", "fp8")},
+    **{name: partial(_named, arguments) for name, arguments in NAMED.items() if name != DISTANCE_KV},
 }
 GROUPS = {"baselines": ["streaming-llm", "duo-attention", "moa", "kvzip-ci"], "ablations": list(ABLATIONS)}
 
@@ -207,9 +211,8 @@ def variants_of(specs: Iterable[str], budgets: Sequence[float], bench: Bench) ->
             makers = makers | {member: METHODS[member] for member in GROUPS.get(name, [name])} | makers
         else:
             raise ValueError(f"no method is called {name}; there are {', '.join([*METHODS, *GROUPS])}")
-    methods = {
-        name: make(bench) for name, make in makers.items()
-    }  # fitting starts only if all names are good
+    # Fitting starts only now that all names are known to be good.
+    methods = {name: make(bench) for name, make in makers.items()}
     return [
         Variant(name, keep, method)
         for name, method in methods.items()

@@ -4,17 +4,18 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import groupby
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from flexdkv.evaluation import answers
 from flexdkv.evaluation.journal import Entry, Journal, digest, model_digest
-from flexdkv.evaluation.methods import Bench, OwnPrefill, Setup, Variant
+from flexdkv.evaluation.methods import Bench, Patched, Setup, Variant
 from flexdkv.evaluation.probes import Probe
 from flexdkv.hf.cache import PackedCache
 from flexdkv.hf.context import Context, record_context
-from flexdkv.hf.patching import pack_context, patch, prefill
+from flexdkv.hf.patching import engine_of, pack_by_method, pack_context, patch, prefill
 from flexdkv.hf.support import input_device
 from flexdkv.pattern import Pattern
 
@@ -25,6 +26,17 @@ class Protocol:
     max_new_tokens: int | None = None  # lowers the tasks' own limits
     cache_bytes: float = 8e9  # for the rows of one batch; a single row may take more
     compile: bool = True
+
+
+class Recorded(NamedTuple):
+    """One dense pass."""
+
+    context: Context
+    queries: list[Tensor] | None  # only if some method looks at them
+
+    def prefix(self, tokens: int) -> "Recorded":
+        context = [(k[:, :, :tokens], v[:, :, :tokens]) for k, v in self.context]
+        return Recorded(context, self.queries and [q[:, :, :tokens] for q in self.queries])
 
 
 class Runner:
@@ -55,7 +67,7 @@ class Runner:
         limit = min(probe.limit, self.protocol.max_new_tokens or probe.limit)
         return replace(probe, limit=limit, boundary=len(probe.prompt) if late else probe.boundary)
 
-    def _run_group(self, probes: list[Probe], context: Callable[[], Context]) -> list[list[Entry]]:
+    def _run_group(self, probes: list[Probe], context: Callable[[], Recorded]) -> list[list[Entry]]:
         """For probes with one context and boundary."""
         ids, done = probes[0].prompt[: probes[0].boundary], self.journal.entries
         setups = [variant.setup(len(ids)) for variant in self.variants]
@@ -86,7 +98,7 @@ class Runner:
             return answers.exact_matches(self.model, packed, probe, begun)
         return answers.generated_texts(self.model, self.bench.tokenizer, packed, probe, begun)
 
-    def _dense_logits(self, probe: Probe, context: Callable[[], Context]) -> Tensor | None:
+    def _dense_logits(self, probe: Probe, context: Callable[[], Recorded]) -> Tensor | None:
         """KL's reference; or, with the boundary after the question, the first token's, which is dense."""
         if probe.kind != "kl" and probe.boundary < len(probe.prompt):
             return None
@@ -95,29 +107,36 @@ class Runner:
         return answers.forced_logits(self.model, packed, probe.prompt, target)[0]
 
     def _caches(
-        self, setups: dict[str, Setup], ids: list[int], context: Callable[[], Context]
+        self, setups: dict[str, Setup], ids: list[int], context: Callable[[], Recorded]
     ) -> Iterator[tuple[dict[str, float], PackedCache]]:
         """Caches that cover `setups`, each with the share of the dense bytes that its rows keep."""
-        token_bytes = 2 * self.bench.architecture.head_dim * self.model.dtype.itemsize
-        dense_bytes = int(self.bench.dense.kept_tokens(len(ids)).sum()) * token_bytes
+        dense_bytes = self.bench.architecture.dense_bytes(len(ids), self.model.dtype.itemsize)
         patterns = {key: setup for key, setup in setups.items() if isinstance(setup, Pattern)}
         shares = {key: pattern.kept_share(len(ids)) for key, pattern in patterns.items()}
         for batch in _batches(shares, self.protocol.cache_bytes / dense_bytes):
             yield batch, self._pack(context(), len(ids), [patterns[key] for key in batch])
         for key, setup in setups.items():
-            if isinstance(setup, OwnPrefill):
-                patch(self.model, **setup.arguments, compile=self.protocol.compile)
-                packed = prefill(self.model, torch.tensor([ids]))
+            if isinstance(setup, Patched):
+                packed = self._pack_patched(setup, ids, context)
                 yield {key: packed.nbytes / dense_bytes}, packed
                 del packed
                 self._patch_dense()
 
-    def _record(self, probe: Probe) -> Context:
+    def _record(self, probe: Probe) -> Recorded:
         ids = torch.tensor([probe.prompt[: probe.boundary]], device=input_device(self.model))
-        return record_context(self.model, ids)
+        wanted = any(isinstance(variant.setup(probe.boundary), Patched) for variant in self.variants)
+        queries: list[Tensor] | None = [] if wanted else None
+        return Recorded(record_context(self.model, ids, queries), queries)
 
-    def _pack(self, context: Context, tokens: int, patterns: list[Pattern]) -> PackedCache:
-        return pack_context(self.model, [(k[:, :, :tokens], v[:, :, :tokens]) for k, v in context], patterns)
+    def _pack(self, recorded: Recorded, tokens: int, patterns: list[Pattern]) -> PackedCache:
+        return pack_context(self.model, recorded.prefix(tokens).context, patterns)
+
+    def _pack_patched(self, setup: Patched, ids: list[int], context: Callable[[], Recorded]) -> PackedCache:
+        patch(self.model, **setup.arguments, compile=self.protocol.compile)
+        if engine_of(self.model).selector.shortens_prefill:
+            return prefill(self.model, torch.tensor([ids]))
+        recorded = context().prefix(len(ids))
+        return pack_by_method(self.model, recorded.context, recorded.queries or [])
 
     def _patch_dense(self) -> None:
         """The patched pattern governs later turns, so with this one no question is ever pruned."""

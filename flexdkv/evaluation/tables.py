@@ -15,7 +15,7 @@ _LEGEND = (
 )
 _MARKS = {
     "†": f"The dense model scores under {DENSE_FAILS_BELOW:.0%}, so this column says little about pruning.",
-    "‡": "Over budget: the tokens that the method always keeps take more than this.",
+    "‡": "Over budget: what the method always holds takes more than this.",
 }
 
 

@@ -10,6 +10,7 @@ from flexdkv.hf.routing import find_decoder, run_decoder
 from flexdkv.pool.dense import Scoring
 
 _LAYER_TYPES = {"full_attention", "sliding_attention"}
+_WINDOW_IF_UNSTATED = 2**22
 
 
 def inspect_model(model: nn.Module) -> Architecture:
@@ -70,6 +71,11 @@ def _builds_own_mask(model: Any, decoder: nn.Module) -> bool:
     with torch.no_grad(), decoder.register_forward_pre_hook(note, with_kwargs=True):
         model.base_model(input_ids=ids, attention_mask=ids, use_cache=False)
     return not all(isinstance(mask, Tensor) and mask.ndim == 2 for mask in masks)
+
+
+def window_of(config: Any) -> int:
+    """The most tokens that a model with this configuration reads."""
+    return getattr(config.get_text_config(), "max_position_embeddings", None) or _WINDOW_IF_UNSTATED
 
 
 def input_device(model: Any) -> torch.device:

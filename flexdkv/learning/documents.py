@@ -1,12 +1,10 @@
 """Documents with facts hidden in them, and the branches that can follow a cut through one."""
 
 import random
-from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import takewhile
 from typing import Any
 
-from flexdkv.hf.prompt import render
+from flexdkv.hf.prompt import render, shared_length
 from flexdkv.learning.text import encode, excerpt
 from flexdkv.learning.wording import COPY_REQUESTS, Phrasebook
 
@@ -50,7 +48,7 @@ class Writer:
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer = tokenizer
         one, other = (render(tokenizer, word, "?")[0] for word in ("Alpha", "Omega"))
-        self.opening = one[: _shared(one, other)]  # what the chat template puts before the user's text
+        self.opening = one[: shared_length(one, other)]  # what the chat template puts before the user's text
 
     def filler(self, text: str, length: int, rng: random.Random) -> list[int]:
         return (self.opening + excerpt(self.tokenizer, text, length, rng))[:length]
@@ -84,7 +82,7 @@ class Writer:
         """The tokens of a line, and the positions of its value once the line stands at `start`."""
         lead, through = encode(self.tokenizer, before), encode(self.tokenizer, before + value)
         ids = encode(self.tokenizer, before + value + after)
-        return ids, range(start + _shared(lead, through), start + len(through))
+        return ids, range(start + shared_length(lead, through), start + len(through))
 
     def ask(self, fact: Fact, restate: bool = True) -> Question:
         """The question about a fact. The answer restates the fact's lead, or is the bare value."""
@@ -93,7 +91,7 @@ class Writer:
             self._turn(fact.question, lead),
             self._turn(fact.question, f"{lead} {fact.value}".strip()),
         )
-        count = len(full) - _shared(prompt, full)
+        count = len(full) - shared_length(prompt, full)
         # Aligned at the end, since a leading space can change how the first word splits.
         sources = [max(fact.value_tokens.stop - count + i, fact.value_tokens.start) for i in range(count)]
         return Question(full, sources)
@@ -117,8 +115,3 @@ class Writer:
             if self.tokenizer.decode(ids[end - 1 : end]).endswith((".", "\n")):
                 return end
         return position
-
-
-def _shared(one: Sequence[int], other: Sequence[int]) -> int:
-    """The length of the common prefix."""
-    return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False)))

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from flexdkv.files import PathLike
-from flexdkv.hf.support import inspect_model
+from flexdkv.hf.support import inspect_model, window_of
 from flexdkv.learning import default, paper, table, text
 from flexdkv.learning.checkpoint import Checkpoint
 from flexdkv.learning.documents import Writer
@@ -187,11 +187,11 @@ def _frozen(model: nn.Module) -> Iterator[None]:
 def _lengths(model: Any, length: int | None) -> tuple[int, int]:
     """The pattern's reach, and the length of the documents that teach it."""
     longest = _LONGEST_DEFAULT.get(model.device.type, _LONGEST_DEFAULT["cpu"])
-    window = getattr(model.config.get_text_config(), "max_position_embeddings", None) or float("inf")
-    length = length or int(min(window, longest))
+    window = window_of(model.config)
+    length = length or min(window, longest)
     if length > window:
         raise ValueError(f"length {length} is beyond the model's window of {window} tokens")
-    return length, int(min(length, window - _QUESTION_ROOM))
+    return length, min(length, window - _QUESTION_ROOM)
 
 
 def _find_ranking(ranking: str | Ranking) -> Ranking:

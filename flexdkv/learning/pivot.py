@@ -19,7 +19,9 @@ from flexdkv.pool.dense import Scoring, causal_attention
 def calibrate_pivot(model: Any, prompts: Sequence[Tensor], method: StructKV | None = None) -> StructKV:
     """`method` with the lower median of the pivots that dense passes over `prompts`, each [1, T], give."""
     architecture, method = inspect_model(model), method or StructKV()
-    replace(method, pivot="auto").for_model(architecture, range(architecture.kv_heads))  # refuses what cannot work
+    replace(method, pivot="auto").for_model(
+        architecture, range(architecture.kv_heads)
+    )  # refuses what cannot work
     if not prompts:
         raise ValueError("calibration needs at least one prompt")
 
@@ -30,4 +32,6 @@ def calibrate_pivot(model: Any, prompts: Sequence[Tensor], method: StructKV | No
 
         run_decoder(model, ids.to(input_device(model)), attend)
 
-    return replace(method, pivot=method.find_pivot(architecture.layers, [partial(preview, ids) for ids in prompts]))
+    return replace(
+        method, pivot=method.find_pivot(architecture.layers, [partial(preview, ids) for ids in prompts])
+    )

@@ -35,7 +35,9 @@ def samples(tokenizer: Any, texts: Sequence[str], length: int, count: int, seed:
 
 
 @torch.no_grad()
-def fit_pca(model: Any, method: ResidualKV, batches: Iterator[Tensor], report: Report = lambda _: None) -> Weights:
+def fit_pca(
+    model: Any, method: ResidualKV, batches: Iterator[Tensor], report: Report = lambda _: None
+) -> Weights:
     """For every layer, so that the file serves any choice of full layers."""
     method = method.for_model(inspect_model(model), rotation_of(model), pruned=False)
     moments: dict[int, Tensor] = {}
@@ -54,27 +56,45 @@ def fit_pca(model: Any, method: ResidualKV, batches: Iterator[Tensor], report: R
     for ids in batches:
         run_decoder(model, ids.to(input_device(model)), accumulate)
         report(None)
-    return {layer: linear_codec(moment, importance[layer], method.width_for(len(moment))) for layer, moment in moments.items()}
+    return {
+        layer: linear_codec(moment, importance[layer], method.width_for(len(moment)))
+        for layer, moment in moments.items()
+    }
 
 
 def train_mlp(
-    model: Any, method: ResidualKV, batches: Iterator[Tensor], steps: int, hidden: int, report: Report = lambda _: None
+    model: Any,
+    method: ResidualKV,
+    batches: Iterator[Tensor],
+    steps: int,
+    hidden: int,
+    report: Report = lambda _: None,
 ) -> Weights:
     """The loss is next-token cross-entropy through the rebuilt keys and values, plus each layer's squared error."""
     architecture = inspect_model(model)
     method = method.for_model(architecture, rotation_of(model), pruned=False)
     width, generator = 2 * architecture.kv_heads * architecture.head_dim, torch.Generator().manual_seed(0)
     code = method.width_for(width)
-    shapes = {"gate": (width, hidden), "up": (width, hidden), "down": (hidden, code), "decoder": (code, width)}
+    shapes = {
+        "gate": (width, hidden),
+        "up": (width, hidden),
+        "down": (hidden, code),
+        "decoder": (code, width),
+    }
 
     def initial(shape: tuple[int, int]) -> Tensor:
         matrix = torch.randn(shape, generator=generator) / math.sqrt(3 * shape[0])
         return matrix.to(input_device(model)).requires_grad_()
 
-    weights = {layer: {name: initial(shape) for name, shape in shapes.items()} for layer in range(architecture.layers)}
+    weights = {
+        layer: {name: initial(shape) for name, shape in shapes.items()}
+        for layer in range(architecture.layers)
+    }
     parameters = [x for own in weights.values() for x in own.values()]
     optimiser = torch.optim.AdamW(parameters, _LEARNING_RATE, weight_decay=0)
-    schedule = torch.optim.lr_scheduler.LambdaLR(optimiser, lambda step: min((step + 1) / (_WARM_UP * steps), 1))
+    schedule = torch.optim.lr_scheduler.LambdaLR(
+        optimiser, lambda step: min((step + 1) / (_WARM_UP * steps), 1)
+    )
     with torch.enable_grad():
         for ids in batches:
             loss = _loss(model, method, weights, ids.to(input_device(model)))

@@ -18,6 +18,7 @@ from flexdkv.evaluation.journal import Journal
 from flexdkv.evaluation.kvzip import head_scores
 from flexdkv.evaluation.methods import Bench, variants_of
 from flexdkv.evaluation.probes import Probe
+from flexdkv.methods.named import NAMED
 
 EAGER = Protocol(compile=False)
 CONTEXT = 200
@@ -35,7 +36,9 @@ def prefills(monkeypatch):
     """The length of each dense prefill that the runner makes."""
     lengths, record = [], runner.record_context
     monkeypatch.setattr(
-        runner, "record_context", lambda model, ids: lengths.append(ids.shape[1]) or record(model, ids)
+        runner,
+        "record_context",
+        lambda model, ids, queries: lengths.append(ids.shape[1]) or record(model, ids, queries),
     )
     return lengths
 
@@ -80,13 +83,29 @@ def test_after_the_question_is_what_plain_generate_gives(tmp_path):
     assert [entries[1].value for entries in run.run(probes)] == [tiny_tokenizer().decode(plain), 1, 0]
 
 
-def test_a_method_with_its_own_prefill_runs_beside_the_patterns(tmp_path):
+def test_a_coded_pattern_runs_beside_the_patterns(tmp_path):
     prompt = random_ids(CONTEXT + 9)[0].tolist()
     run = make_runner(tmp_path, ["distance-kv-int8", "distance-kv"])
     dense, rounded, plain = run.run([Probe("kl", prompt[: CONTEXT + 1], CONTEXT, prompt[CONTEXT + 1 :])])[0]
     assert dense.value == pytest.approx(0, abs=1e-6)
     assert rounded.value != plain.value
     assert rounded.value == pytest.approx(plain.value, rel=0.1)
+
+
+@pytest.mark.parametrize("name", ["struct-kv", "struct-kv-full-prefill", "residual-kv", "freq-depth-kv"])
+@torch.no_grad()
+def test_a_named_method_scores_what_its_users_get(tmp_path, name):
+    ids, context, model = random_ids(706), 700, learner_model(num_hidden_layers=6)
+    dense = model(ids[:, :-1]).logits[0, context:].log_softmax(-1)
+    flexdkv.patch(model, **NAMED[name], compile=False)
+    cache = flexdkv.prefill(model, ids[:, :context])
+    kept = cache.nbytes / cache.origin.architecture.dense_bytes(context, 4)
+    steps = torch.cat([model(token, cache=cache).logits[0] for token in ids[:, context:-1].split(1, 1)])
+    wanted = kl_div(steps.log_softmax(-1), dense, reduction="batchmean", log_target=True)
+
+    run, prompt = make_runner(tmp_path, [name], (), model=flexdkv.unpatch(model)), ids[0].tolist()
+    (_, entry), *_ = run.run([Probe("kl", prompt[: context + 1], context, prompt[context + 1 :])])
+    assert entry == pytest.approx((kept, float(wanted)), rel=0.02)
 
 
 @pytest.mark.parametrize("sliding", [False, True])
