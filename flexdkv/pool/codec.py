@@ -60,8 +60,8 @@ class EightBit(SlotCodec):
         key_centre, value_centre = (x.mean(1, dtype=torch.float32) for x in (k, v))
         if scoring.softcap is not None:  # tanh does not ignore a shift
             key_centre = torch.zeros_like(key_centre)
-        # Room for later values outside the sample's range costs int8 precision, but fp8 none.
-        value_top = self._top / (1.5 if self.dtype == torch.int8 else 16)
+        # Later values stray far outside a short prompt's range. Room for them costs int8 precision, but fp8 none.
+        value_top = self._top / (3 if self.dtype == torch.int8 else 16)
         key_scale, value_scale = _reach(k, key_centre), _reach(v, value_centre) / value_top
         return torch.stack([key_centre, key_scale, value_centre, value_scale], 1)
 
