@@ -28,6 +28,7 @@ class Outcome:
     losses: Tensor  # [questions], mean cross-entropy over the answer
     correct: Tensor  # [questions], whether greedy decoding would give the whole answer
     kl: Tensor  # mean KL divergence from the dense model over the prose, in nats; 0 without prose
+    states: Tensor  # [the questions' rows, width], the input of the output layer
 
 
 class Branches:
@@ -95,6 +96,19 @@ class Branches:
 
         return self._score(run_decoder(self.model, self.ids[None], attend, self.positions[None])[0])
 
+    def drift(self, geometry: Pattern, outcome: Outcome) -> Tensor:
+        """The squared distance of the questions' states from the dense model's, relative to their size.
+
+        The mean over all their rows and the mean over the answers' weigh half each. It costs a dense pass.
+        """
+        if not self.questions:
+            return torch.zeros(())
+        asked = Branches(self.model, self.recording, self.boundary, self.questions)
+        with torch.no_grad():
+            dense = asked.run(geometry, torch.ones(geometry.bits.shape)).states.float()
+        errors = (outcome.states.float() - dense).square().sum(-1) / dense.square().sum(-1)
+        return (errors.mean() + errors[asked.answer_rows].mean()).cpu() / 2
+
     def _slide(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
         """A sliding layer is never pruned, so its window joins the ungated keys."""
         assert scoring.window
@@ -126,7 +140,8 @@ class Branches:
         targets = torch.tensor(tokens, dtype=torch.long, device=logits.device)
         losses = totals.index_add(0, owner, cross_entropy(answers, targets, reduction="none").cpu()) / sizes
         mistakes = totals.index_add(0, owner, (answers.argmax(-1) != targets).float().cpu())
-        return Outcome(losses, mistakes == 0, kl.cpu())
+        asked = sum(len(question.ids) - 1 for question in self.questions)
+        return Outcome(losses, mistakes == 0, kl.cpu(), hidden[self.prose :][:asked])
 
 
 def output_logits(model: Any, hidden: Tensor) -> Tensor:

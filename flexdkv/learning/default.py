@@ -21,8 +21,9 @@ STEPS_PER_VISIT = 10  # steps in a row on one document; if none fits in memory, 
 TOKENS_PER_FACT = 192
 MOST_FACTS = 128
 QUESTIONS, COPIES, PROSE_TOKENS = 4, 1, 48  # in one step
-KL_WEIGHT = 3.0
+ANSWER_WEIGHT, DRIFT_WEIGHT, KL_WEIGHT = 0.3, 10.0, 3.0
 LEARNING_RATE = 0.15
+WEIGHT_DECAY = 0.05  # a gate whose score has run far from the threshold gets no gradient
 SHARES = (0.08, 0.4)  # each step draws the share of bins to keep from this range, log-uniformly
 FULL_LENGTH_SHARE = 0.7  # of steps cut their document near its end
 
@@ -37,7 +38,9 @@ class DefaultRecipe:
     ) -> None:
         self.shop, self.steps, self.batch = shop, steps, batch
         self.state = ranking(shop.blank)
-        self.optimizer = torch.optim.Adam(self.state.parameters(), LEARNING_RATE, betas=(0.9, 0.99))
+        self.optimizer = torch.optim.AdamW(
+            self.state.parameters(), LEARNING_RATE, betas=(0.9, 0.99), weight_decay=WEIGHT_DECAY
+        )
         facts = min(max(4, shop.length // TOKENS_PER_FACT), MOST_FACTS)
         self.documents = [
             shop.writer.document(texts[i % len(texts)], shop.length, facts, TRAINING, shop.rng("document", i))
@@ -79,7 +82,13 @@ class DefaultRecipe:
         log_alpha = scores - budget_threshold(scores[self.prunable], self._share(step, rng))
         gates = hard_concrete(log_alpha, shop.uniform(scores.shape, "gates", step, lane))
         outcome = branches.run(shop.blank, gates)
-        return outcome.losses.sum() / max(1, len(questions)) + KL_WEIGHT * outcome.kl
+        answers = outcome.losses.sum() / max(1, len(questions))
+        # Answers alone fit the training wording; staying near the dense model carries over to others.
+        return (
+            ANSWER_WEIGHT * answers
+            + DRIFT_WEIGHT * branches.drift(shop.blank, outcome)
+            + KL_WEIGHT * outcome.kl
+        )
 
     def _share(self, step: int, rng: random.Random) -> float:
         """Budgets start loose: until the ranking means something, a tight one loses every answer."""

@@ -25,8 +25,12 @@ FAMILIES = {
 }
 
 
-def whole_pass(model, ids, pattern, gates, hard=None, weights_seen=None):
-    """Logits from one pass over context and branch, with the gates as factors on the attention weights."""
+def whole_pass(model, *how):
+    return output_logits(model, whole_pass_states(model, *how)).cpu()
+
+
+def whole_pass_states(model, ids, pattern, gates, hard=None, weights_seen=None):
+    """States from one pass over context and branch, with the gates as factors on the attention weights."""
 
     def attend(module, q, k, v, scoring):
         group, position = q.shape[1] // k.shape[1], torch.arange(q.shape[2], device=q.device)
@@ -55,8 +59,7 @@ def whole_pass(model, ids, pattern, gates, hard=None, weights_seen=None):
             weights_seen.append(weights[0].cpu())
         return weights @ v
 
-    hidden = run_decoder(model, torch.tensor([ids], device=model.device), attend)
-    return output_logits(model, hidden[0]).cpu()
+    return run_decoder(model, torch.tensor([ids], device=model.device), attend)[0]
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -91,6 +94,24 @@ def test_losses_and_gate_gradients(device, family, straight_through):
     )
     assert expected.abs().max() > 1e-3
     assert_close(actual, expected, atol=1e-4, rtol=1e-2)
+
+
+def test_drift_is_the_relative_error_of_the_questions_states(device):
+    model, pattern = tiny_model(device=device).requires_grad_(False), random_pattern(bins=6)
+    recording, errors = record(model, DOCUMENT), []
+    for question in QUESTIONS:
+        pruned, dense = (
+            whole_pass_states(model, DOCUMENT[:BOUNDARY] + question.ids[:-1], pattern, gates)[BOUNDARY:].cpu()
+            for gates in (pattern.bits.float(), torch.ones(pattern.bits.shape))
+        )
+        errors.append(((pruned - dense).norm(dim=-1) / dense.norm(dim=-1)) ** 2)
+    expected = (torch.cat(errors).mean() + torch.cat([errors[0][-2:], errors[1][-3:]]).mean()) / 2
+    assert expected > 1e-3
+    for questions, drift in ((QUESTIONS, expected), ([], torch.tensor(0.0))):
+        branches = Branches(model, recording, BOUNDARY, questions, PROSE)
+        assert_close(
+            branches.drift(pattern, branches.run(pattern, pattern.bits)), drift, atol=1e-5, rtol=1e-3
+        )
 
 
 def test_an_early_cut_keeps_the_rotary_frequencies_of_its_recording():
