@@ -8,7 +8,7 @@ import typer
 from typer import Option
 
 from flexdkv.cli.console import console
-from flexdkv.cli.jobs import process_group, reporting
+from flexdkv.cli.jobs import join_processes, reporting
 from flexdkv.cli.models import DeviceOption, Dtype, DtypeOption, load_model
 
 T = TypeVar("T")
@@ -64,20 +64,20 @@ def evaluate(
     from flexdkv import evaluation
     from flexdkv.learning.team import Team
 
-    with process_group():
-        leads = Team().leads
-        loaded, tokenizer = load_model(model, dtype, device)
-        with reporting(leads) as progress:
-            evaluation.evaluate(
-                loaded,
-                tokenizer,
-                out,
-                **{name: values for name, values in chosen.items() if values},  # type: ignore[arg-type]
-                pattern=pattern,
-                seed=seed,
-                protocol=evaluation.Protocol(after_question, max_new_tokens, cache_gb * 1e9, compile),
-                progress=progress,
-            )
+    join_processes()
+    leads = Team().leads
+    loaded, tokenizer = load_model(model, dtype, device)
+    with reporting(leads) as progress:
+        evaluation.evaluate(
+            loaded,
+            tokenizer,
+            out,
+            **{name: values for name, values in chosen.items() if values},  # type: ignore[arg-type]
+            pattern=pattern,
+            seed=seed,
+            protocol=evaluation.Protocol(after_question, max_new_tokens, cache_gb * 1e9, compile),
+            progress=progress,
+        )
     if leads:
         print((out / "results.md").read_text(encoding="utf-8"))
         console.print(f"Wrote the table, results.json and plots to {out}")

@@ -1,28 +1,23 @@
 """Long jobs: joining torchrun's other processes, and reporting progress."""
 
+import atexit
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 from typing import Any
 
 from flexdkv.cli.console import console, progress_bar
 
 
-@contextmanager
-def process_group() -> Iterator[None]:
+def join_processes() -> None:
     """Join the other processes under torchrun. Gloo is enough on any device: only gate gradients travel."""
-    from datetime import timedelta
-
     import torch.distributed as dist
 
-    if int(os.environ.get("WORLD_SIZE", "1")) == 1:
-        yield
-        return
-    dist.init_process_group("gloo", timeout=timedelta(hours=6))  # one may wait for a whole round of prefills
-    try:
-        yield
-    finally:
-        dist.destroy_process_group()
+    # The group lasts until exit: a second one would meet the first's addresses in torchrun's store, and hang.
+    if int(os.environ.get("WORLD_SIZE", "1")) > 1 and not dist.is_initialized():
+        dist.init_process_group("gloo", timeout=timedelta(hours=6))  # one may wait for a round of prefills
+        atexit.register(dist.destroy_process_group)
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from rich.table import Table
 from typer import Option
 
 from flexdkv.cli.console import console
-from flexdkv.cli.jobs import process_group, reporting
+from flexdkv.cli.jobs import join_processes, reporting
 from flexdkv.cli.models import DeviceOption, Dtype, DtypeOption, load_model
 
 _SCALED = "Default: scaled to the length."
@@ -54,33 +54,33 @@ def learn(
     texts = [read_text(path) for path in (*text, *(more_text or ()))] if text else None
     path = out or Path(f"{Path(model).resolve().name}.safetensors")
     checkpoint = Path(f"{path}.checkpoint")
-    with process_group():
-        team = Team()
-        team.from_leader(lambda: check_writable(path, overwrite))
-        if team.leads and checkpoint.exists():
-            console.print(f"Resuming from {checkpoint}")
-        loaded, tokenizer = load_model(model, dtype, device)
-        with reporting(team.leads) as progress, warnings.catch_warnings(record=True) as caught:
-            pattern = learning.learn(
-                loaded,
-                tokenizer,
-                length=length,
-                texts=texts,
-                recipe=recipe,
-                ranking=ranking,
-                ratio=ratio,
-                block=block,
-                sink=sink,
-                recent=recent,
-                documents=documents,
-                steps=steps,
-                batch=batch,
-                held_out=held_out,
-                memory_gb=memory_gb,
-                seed=seed,
-                checkpoint=checkpoint,
-                progress=progress,
-            )
+    join_processes()
+    team = Team()
+    team.from_leader(lambda: check_writable(path, overwrite))
+    if team.leads and checkpoint.exists():
+        console.print(f"Resuming from {checkpoint}")
+    loaded, tokenizer = load_model(model, dtype, device)
+    with reporting(team.leads) as progress, warnings.catch_warnings(record=True) as caught:
+        pattern = learning.learn(
+            loaded,
+            tokenizer,
+            length=length,
+            texts=texts,
+            recipe=recipe,
+            ranking=ranking,
+            ratio=ratio,
+            block=block,
+            sink=sink,
+            recent=recent,
+            documents=documents,
+            steps=steps,
+            batch=batch,
+            held_out=held_out,
+            memory_gb=memory_gb,
+            seed=seed,
+            checkpoint=checkpoint,
+            progress=progress,
+        )
     if team.leads:
         replace(pattern, info=pattern.info | {"command": shlex.join(["flexdkv", *sys.argv[1:]])}).save(path)
         checkpoint.unlink()
