@@ -19,6 +19,9 @@ from flexdkv.pool.compiling import kernel, per_sequence
 from flexdkv.pool.dense import Scoring
 from flexdkv.pool.layout import LayerState
 
+# Tokens. From here on, torch's fused CPU kernel outruns its FlexAttention template by more than a copy costs.
+_LONG_CPU_TURN = 64
+
 
 class Append:
     def __init__(self, engine: Engine, cache: PackedCache, step: Step) -> None:
@@ -70,7 +73,7 @@ def attend_to_pool(
     """`attend` as a graph of its own, which serves any number of tokens."""
     state.check_dtype(k.dtype)
     step = Step(*(x.to(q.device) for x in step)).marked()
-    if not engine.compiles(q.device.type):
+    if not engine.compiles(q.device.type) or (q.is_cpu and q.shape[2] >= _LONG_CPU_TURN):
         return attend(state, step, q, k, v, scoring)
     # One memory layout for every model and length.
     q, k, v = (per_sequence(x.transpose(1, 2).contiguous(), 1) for x in (q, k, v))

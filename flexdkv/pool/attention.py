@@ -12,12 +12,12 @@ from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 from flexdkv.pool.codec import Operands, widen
 from flexdkv.pool.compiling import per_sequence
-from flexdkv.pool.dense import Scoring, soft_cap
+from flexdkv.pool.dense import Scoring, masked_attention, soft_cap
 from flexdkv.pool.layout import LayerState
 from flexdkv.pool.lookup import flat_lookup, in_memory, lookup
 from flexdkv.pool.storage import BLOCK
 
-_PLAIN_QUERY_CHUNK = 256
+_PLAIN_TOKEN_CHUNK = 256
 
 
 class Step(NamedTuple):
@@ -54,7 +54,7 @@ def attend(state: LayerState, step: Step, q: Tensor, k: Tensor, v: Tensor, scori
         mask = _block_mask(state, step, index, group, scoring.window)
         out = _flex(operands, mask, scoring, decoding=length == 1)
     else:
-        out = _plain(operands, state, index.repeat_interleave(group, 1), scoring)
+        out = _plain(operands, state, index, scoring)
     out = state.codec.restore(out, state.constants)
     return out.view(batch, heads, length, group, width).transpose(2, 3).flatten(1, 2)
 
@@ -156,16 +156,22 @@ def _is_hopper(device: torch.device) -> bool:
 def _plain(operands: Operands, state: LayerState, last_visible: Tensor, scoring: Scoring) -> Tensor:
     """The same attention without generated kernels: a row at a time, on a copy of its blocks."""
     q, k, v, key_scale = operands
+    length, offsets = last_visible.shape[1], torch.arange(BLOCK, device=q.device)
     out = torch.empty_like(q)
-    offsets = torch.arange(BLOCK, device=q.device)
+    q_heads, out_heads = (
+        x.unflatten(2, (length, -1)).transpose(2, 3) for x in (q, out)
+    )  # [rows, 1, G, T, D]
     for row, first_index in enumerate(state.first_index):
-        blocks = (first_index <= last_visible[row].max()).nonzero()[:, 0]
-        index = (first_index[blocks, None] + offsets).flatten()
-        keys, values = (x.index_select(0, blocks).flatten(0, 1).float() for x in (k, v))
-        scale = scoring.scale if key_scale is None else scoring.scale * key_scale[blocks].flatten()
-        for start in range(0, q.shape[2], _PLAIN_QUERY_CHUNK):
-            queries = slice(start, start + _PLAIN_QUERY_CHUNK)
-            logits = soft_cap(q[row, 0, queries].float() @ keys.T * scale, scoring.softcap)
-            logits.masked_fill_(~visible(index, last_visible[row, queries, None], scoring.window), -torch.inf)
-            out[row, 0, queries] = logits.softmax(-1) @ values
+        starts, blocks = first_index.sort()
+        blocks = blocks[: int((starts <= last_visible[row].max()).sum())]
+        index = (starts[: len(blocks), None] + offsets).flatten()
+        keys, values = (widen(x.index_select(0, blocks), torch.float32).flatten(0, 1) for x in (k, v))
+        if key_scale is not None:
+            keys *= key_scale[blocks].view(-1, 1)
+        for start in range(0, length, _PLAIN_TOKEN_CHUNK):
+            tokens = slice(start, start + _PLAIN_TOKEN_CHUNK)
+            last = last_visible[row, tokens, None]
+            seen = slice(int((index <= last.max()).sum()))
+            mask, queries = visible(index[seen], last, scoring.window), q_heads[row, :, :, tokens].float()
+            out_heads[row, :, :, tokens] = masked_attention(queries, keys[seen], values[seen], mask, scoring)
     return out

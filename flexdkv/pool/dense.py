@@ -1,4 +1,4 @@
-"""Dense causal attention, for prefill."""
+"""Attention over dense keys and values, by torch's own kernels."""
 
 from contextlib import nullcontext
 from typing import NamedTuple
@@ -63,6 +63,15 @@ def blocked_attention(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tens
             logits.unflatten(1, chunk.shape[1:3])[..., masked_from - first :].masked_fill_(hidden, -torch.inf)
             out[row, :, queries] = (logits.softmax(-1) @ v[row, keys]).view(chunk.shape)
     return out.reshape(batch, -1, *out.shape[2:])
+
+
+def masked_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scoring: Scoring) -> Tensor:
+    """q [1, G, T, D] on one head's k, v [N, D], where `mask` [T, N] says what each query sees."""
+    if scoring.softcap is None:
+        k, v = k[None, None], v[None, None]
+        return scaled_dot_product_attention(q, k, v, mask, scale=scoring.scale, enable_gqa=True)
+    logits = soft_cap(q @ k.T * scoring.scale, scoring.softcap)
+    return logits.masked_fill_(~mask, -torch.inf).softmax(-1) @ v
 
 
 def soft_cap(logits: Tensor, cap: float | None) -> Tensor:

@@ -82,10 +82,14 @@ class Layout:
         slid = bool((self.blocks[expired] != NO_BLOCK).any())
         self.blocks[unwritten | expired] = NO_BLOCK
 
-        # A part-filled block that another row lists too is copied before it is written.
+        # A part-filled block that another row lists too is copied before it is written. If all those rows
+        # are this layout's, the first keeps it.
         tail = (column == lengths[:, None] // BLOCK) & ~unwritten
-        shared = tail.copy()
-        shared[tail] = self.pool.use_counts()[self.blocks[tail]] > 1
+        tails, shared = self.blocks[tail], tail.copy()
+        distinct, first, count = np.unique(tails, return_index=True, return_counts=True)
+        copied = np.ones(len(tails), bool)
+        copied[first[count == self.pool.use_counts()[distinct]]] = False
+        shared[tail] = copied
         wanted = shared | (unwritten & (column < end[:, None]))
         # Growing copies the pool, so grow by enough to pay for that, but by few blocks a row.
         headroom = min(max(self.rows, self.pool.size // 16), 8 * self.rows * len(self.pool.holders))
@@ -112,7 +116,8 @@ class Layout:
         """Keep, repeat or reorder sequences. Repeats share their blocks."""
         rows = np.arange(self.rows).reshape(batch, -1)[sequences].ravel()
         self.blocks, self.dropped = self.blocks[rows], self.dropped[rows]
-        self.constants = self.constants[self.pool.index(rows)]
+        if self.constants.numel() or len(rows) != len(self.constants):
+            self.constants = self.constants[self.pool.index(rows)]
         self.archives = [self.archives[sequence] for sequence in sequences] if self.archives else []
         self.stale = True
 

@@ -46,15 +46,16 @@ class Pool:
         if not count <= len(free) <= count + slack:
             self._move(np.flatnonzero(in_use), count + headroom)
             return np.arange(count) + int(in_use.sum())
-        taken = self.index(free[:count])
-        for page in self.pages:
-            page[taken] = page.new_zeros(())  # a masked slot still enters the product, so it must be finite
+        for page in (
+            self.pages if count else ()
+        ):  # a masked slot still enters the product, so it must be finite
+            page[self.index(free[:count])] = page.new_zeros(())
         return free[:count]
 
     def copy(self, source: np.ndarray, target: np.ndarray) -> None:
         sources, targets = self.index(source), self.index(target)
         for page in self.pages:
-            page[targets] = page[sources]
+            page[targets] = page.index_select(0, sources)
 
     def index(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).to(self.pages[0].device)
