@@ -64,7 +64,7 @@ def ask(run, folder):
 
 
 def test_the_readme_question_is_answered_from_a_pruned_cache(run):
-    status, out, err = run("ask", LOGBOOK, "What is the code for the fuel store?", "--keep", 0.2)
+    status, out, err = run("ask", LOGBOOK, "What is the code for the fuel store?")
     assert status == 0
     assert "7294" in out
     assert int(re.search(r"packed [\d.]+ MB \((\d+)%\)", err)[1]) < 50

@@ -11,6 +11,8 @@ from flexdkv.pattern.rule import Pattern
 
 _USUAL_LENGTHS = (2048, 8192, 32768, 131072)
 _USUAL_HEAD_DIM = 128  # for files that do not record their model's
+# A saved file sorts its keys, so the held-out table's order is restored.
+_LEADING = ("keep", "correct", "questions", "accuracy", "accuracy_low", "accuracy_high", "kl")
 
 
 def usual_lengths(pattern: Pattern) -> list[int]:
@@ -53,7 +55,10 @@ def cache_sizes(pattern: Pattern, lengths: Iterable[int]) -> tuple[str, list[dic
 def as_text(rows: Sequence[Mapping[str, Any]]) -> str:
     """Rows as right-aligned columns under their keys."""
     names = dict.fromkeys(name for row in rows for name in row)
-    columns = sorted(names, key=lambda name: name not in ("method", "keep"))  # a saved file sorts its keys
+    columns = [
+        *(name for name in _LEADING if name in names),
+        *(name for name in names if name not in _LEADING),
+    ]
     lines = [columns, *([_cell(row.get(name, "")) for name in columns] for row in rows)]
     widths = [max(len(line[index]) for line in lines) for index in range(len(columns))]
     return "\n".join("  ".join(map(str.rjust, line, widths)) for line in lines)
