@@ -20,7 +20,7 @@ from flexdkv.pool.dense import Scoring
 from flexdkv.pool.layout import LayerState
 
 # Tokens. From here on, torch's fused CPU kernel outruns its FlexAttention template by more than a copy costs.
-_LONG_CPU_TURN = 64
+_LONG_CPU_TURN = 32
 
 
 class Append:

@@ -20,7 +20,7 @@ from flexdkv.pool.storage import BLOCK
 
 WIDTH = 16
 contexts = st.sampled_from([1, 2, 127, 128, 129, 255, 256, 257]) | st.integers(1, 700)
-questions = st.sampled_from([2, 33, 63, 64, 127, 128, 129, 260])
+questions = st.sampled_from([2, 19, 31, 32, 127, 128, 129, 260])
 TOLERANCE = {torch.float32: 2e-5, torch.bfloat16: 3e-2, torch.float16: 4e-3}
 
 
