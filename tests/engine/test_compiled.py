@@ -82,6 +82,7 @@ def test_a_soak_of_mixed_requests_stops_compiling_and_holds_no_memory(make_pair,
         tensors = [x for x in gc.get_objects() if type(x) is torch.Tensor and not x.is_meta]
         return sum(x.nbytes for x in tensors)
 
+    model(document[:, :5], cache=shared.fork())  # short questions have a graph, and are rare below
     for number in range(100):
         request(number % 4)
     compiled, held = graphs_compiled(), tensor_bytes()
@@ -160,6 +161,7 @@ class Tape(TorchDispatchMode):
 def attention_of_fixed_shape(operands, state, last_visible, scoring):
     """Like the compiled kernel, and unlike the uncompiled path, it has no shape that depends on the data."""
     index = (state.first_index[..., None] + torch.arange(128)).flatten(1)
+    last_visible = last_visible.repeat_interleave(operands.q.shape[2] // last_visible.shape[1], 1)
     logits = operands.q[:, 0] @ operands.k.flatten(0, 1).T * scoring.scale
     weights = logits.masked_fill(index[:, None] > last_visible[..., None], -torch.inf).softmax(-1)
     return (weights @ operands.v.flatten(0, 1))[:, None]
