@@ -163,10 +163,18 @@ class PackedCache(Cache):
             sequences = torch.arange(batch)[torch.as_tensor(indices).cpu()]
             if sequences.ndim != 1 or not len(sequences):
                 raise ValueError("select at least one sequence, with a one-dimensional index")
-            self._give_up_room()
-            self._shared = True
-            for layout in self.layouts:
-                layout.select(sequences.numpy(), batch)
+            self._shared, positions, order = True, self.positions(), sequences.numpy()
+            if (
+                self._room > 0
+                and np.array_equal(positions, positions[order])
+                and all(layout.pruned_alike(order) for layout in self.layouts)
+            ):
+                for layout in self.layouts:
+                    layout.reorder(order, positions)
+            else:
+                self._give_up_room()
+                for layout in self.layouts:
+                    layout.select(order, batch)
             if self._real is not None:
                 self._real = self._real[sequences]
             if len(sequences) == batch:
@@ -179,7 +187,6 @@ class PackedCache(Cache):
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         self.batch_select_indices(beam_idx)
-        self.reserve(1)  # beams are reordered after every token, so more room would go unused
 
     def update(self, *args: Any, **kwargs: Any) -> Any:
         raise ValueError("a PackedCache works only with a model that flexdkv.patch has patched")

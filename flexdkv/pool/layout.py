@@ -49,9 +49,7 @@ class Layout:
         self.pool, self.codec, self.constants, self.window = pool, codec, constants, window
         self.blocks = np.full((len(constants), _LIST_STEP), NO_BLOCK) if blocks is None else blocks
         self.dropped = np.zeros(len(constants), np.int64) if dropped is None else dropped
-        self.archives: list[
-            tuple[Archive, ...]
-        ] = []  # per sequence, if a codec holds this layer's old tokens
+        self.archives: list[tuple[Archive, ...]] = []  # per sequence, if a codec holds old tokens
         self.scratch_lists: dict[tuple[int, ...], tuple[Tensor, ...]] = {}
         self.stale = True  # the device's copy of the lists is out of date
         self.uploads = 0
@@ -82,14 +80,10 @@ class Layout:
         slid = bool((self.blocks[expired] != NO_BLOCK).any())
         self.blocks[unwritten | expired] = NO_BLOCK
 
-        # A part-filled block that another row lists too is copied before it is written. If all those rows
-        # are this layout's, the first keeps it.
-        tail = (column == lengths[:, None] // BLOCK) & ~unwritten
-        tails, shared = self.blocks[tail], tail.copy()
-        distinct, first, count = np.unique(tails, return_index=True, return_counts=True)
-        copied = np.ones(len(tails), bool)
-        copied[first[count == self.pool.use_counts()[distinct]]] = False
-        shared[tail] = copied
+        # A part-filled block that another row lists too is copied before it is written.
+        shared = (column == lengths[:, None] // BLOCK) & ~unwritten
+        if shared.any():
+            shared[shared] = self.pool.use_counts()[self.blocks[shared]] > 1
         wanted = shared | (unwritten & (column < end[:, None]))
         # Growing copies the pool, so grow by enough to pay for that, but by few blocks a row.
         headroom = min(max(self.rows, self.pool.size // 16), 8 * self.rows * len(self.pool.holders))
@@ -114,12 +108,28 @@ class Layout:
 
     def select(self, sequences: np.ndarray, batch: int) -> None:
         """Keep, repeat or reorder sequences. Repeats share their blocks."""
-        rows = np.arange(self.rows).reshape(batch, -1)[sequences].ravel()
+        rows = self._rows_of(sequences, batch)
         self.blocks, self.dropped = self.blocks[rows], self.dropped[rows]
-        if self.constants.numel() or len(rows) != len(self.constants):
-            self.constants = self.constants[self.pool.index(rows)]
+        self.constants = self.constants[self.pool.index(rows)]
         self.archives = [self.archives[sequence] for sequence in sequences] if self.archives else []
         self.stale = True
+
+    def pruned_alike(self, sequences: np.ndarray) -> bool:
+        """Whether each sequence has dropped as many tokens as the one that it would be replaced by."""
+        return np.array_equal(self.dropped, self.dropped[self._rows_of(sequences, len(sequences))])
+
+    def reorder(self, sequences: np.ndarray, positions: np.ndarray) -> None:
+        """`select` among sequences of equal lengths that have room, such as beams.
+
+        Each row keeps its room and copies its new part-filled block there, so the lists seldom change.
+        """
+        rows, tail = self._rows_of(sequences, len(sequences)), self.lengths(positions) // BLOCK
+        moved = np.flatnonzero(rows != np.arange(self.rows))
+        self.pool.copy(self.blocks[rows[moved], tail[moved]], self.blocks[moved, tail[moved]])
+        blocks = np.where(np.arange(self.blocks.shape[1]) < tail[:, None], self.blocks[rows], self.blocks)
+        if self.constants.numel() or self.archives or not np.array_equal(blocks, self.blocks):
+            self.select(sequences, len(sequences))
+            self.blocks = blocks
 
     def to(self, device: torch.device, moved: dict[int, Tensor]) -> "Layout":
         if self.pool.pages[0].device == device:
@@ -159,6 +169,9 @@ class Layout:
         archived = [x for own in self.archives for a in own for x in (*a.tensors.values(), a.exact_positions)]
         lists = [x for tensors in self.scratch_lists.values() for x in tensors]
         return [*self.pool.pages, self.constants, *self._on_device, *archived, *lists]
+
+    def _rows_of(self, sequences: np.ndarray, batch: int) -> np.ndarray:
+        return np.arange(self.rows).reshape(batch, -1)[sequences].ravel()
 
     def _upload(self) -> None:
         lists = block_lists(self.pool.index(self.blocks), self.pool.size)

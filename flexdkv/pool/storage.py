@@ -46,10 +46,10 @@ class Pool:
         if not count <= len(free) <= count + slack:
             self._move(np.flatnonzero(in_use), count + headroom)
             return np.arange(count) + int(in_use.sum())
-        for page in (
-            self.pages if count else ()
-        ):  # a masked slot still enters the product, so it must be finite
-            page[self.index(free[:count])] = page.new_zeros(())
+        if count:  # a masked slot still enters the product, so it must be finite
+            taken = self.index(free[:count])
+            for page in self.pages:
+                page[taken] = page.new_zeros(())
         return free[:count]
 
     def copy(self, source: np.ndarray, target: np.ndarray) -> None:

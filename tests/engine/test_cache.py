@@ -124,6 +124,28 @@ def test_any_order_of_operations_agrees_with_the_reference(make_pair, compiled, 
     run_state_machine_as_test(Machine, settings=settings(max_examples=12, stateful_step_count=12))
 
 
+@pytest.mark.parametrize("kv_dtype", [None, "int8"])
+@torch.no_grad()
+def test_beams_that_cross_block_edges_read_their_own_past(device, kv_dtype):
+    model = flexdkv.patch(tiny_model(device=device), random_pattern(), kv_dtype=kv_dtype, compile=False)
+    prompts = random_ids(600, device=device).view(
+        2, 300
+    )  # of one length, so that they can replace each other
+    sequences, cache = prompts.repeat_interleave(2, 0), flexdkv.prefill(model, prompts)
+    cache.batch_repeat_interleave(2)
+    rng = torch.Generator().manual_seed(0)
+    for step in range(280):
+        order = torch.randint(2, (4,), generator=rng) + torch.tensor([0, 0, 2, 2])
+        order = (order.flip(0) if step % 50 == 7 else order).to(device)
+        cache.reorder_cache(order)
+        sequences = torch.cat([sequences[order], random_ids(4, seed=step, device=device).T], 1)
+        logits = model(sequences[:, -1:], cache=cache).logits
+    alone = flexdkv.prefill(model, sequences[:, :300])
+    for token in sequences[:, 300:].split(14, 1):  # too short a turn to be pruned
+        expected = model(token, cache=alone).logits[:, -1:]
+    torch.testing.assert_close(logits, expected, atol=3e-4 if kv_dtype is None else 0.02, rtol=0)
+
+
 @pytest.mark.parametrize("length", [1, 128, 1000, 5000])
 def test_nbytes_is_the_storage_held_and_pruned_tokens_are_gone(make_pair, device, length):
     pattern = random_pattern(bins=700, keep=0.2)
