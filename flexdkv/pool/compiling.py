@@ -1,8 +1,11 @@
 """How flexdkv calls `torch.compile`."""
 
 import functools
+import logging
+import re
+import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,12 +17,41 @@ _INDUCTOR_OPTIONS: dict[str, Any] = {
     # Also turns one-row matrix products into tuned reductions, which run nearer the memory's speed.
     "cuda": {"coordinate_descent_tuning": True},
 }
+# Globals that nobody rebinds. Dynamo would check each of them for every layer of every step. `kernels` sets a
+# global around each attention call, and Dynamo loses the reset after FlexAttention, so it would also compile twice.
+_FIXED_GLOBALS = re.compile(
+    r"G\['(__builtins|__import_(flexdkv|kernels|torch_dot_(nn_dot_attention|utils|_dynamo|_tensor)))"
+)
+_QUIET_SECONDS = 3  # a graph loads from the disk cache in less
 
 
 @functools.cache
 def kernel(function: Callable[..., Any], device_type: str) -> Callable[..., Any]:
     """`function` as one graph, in which only the dimensions marked by `varying` are dynamic."""
-    return torch.compile(function, fullgraph=True, dynamic=False, options=_INDUCTOR_OPTIONS[device_type])
+    backend = functools.partial(_generate_kernels, options=_INDUCTOR_OPTIONS[device_type])
+    options = {"guard_filter_fn": _needed_guards}
+    return torch.compile(function, fullgraph=True, dynamic=False, backend=backend, options=options)
+
+
+def _generate_kernels(graph: Any, inputs: Any, options: dict[str, Any]) -> Any:
+    """Inductor, with a word to the user if it takes long."""
+    notice = threading.Timer(_QUIET_SECONDS, _announce_compilation)
+    notice.start()
+    try:
+        return torch._inductor.compile(graph, inputs, options)
+    finally:
+        notice.cancel()
+
+
+@functools.cache
+def _announce_compilation() -> None:
+    logging.getLogger("flexdkv").warning(
+        "flexdkv is compiling kernels, which can take a minute. Later runs load them from torch's disk cache."
+    )
+
+
+def _needed_guards(guards: Sequence[Any]) -> list[bool]:
+    return [not _FIXED_GLOBALS.search(guard.name) for guard in guards]
 
 
 def compile_settings() -> Any:

@@ -4,6 +4,7 @@ import gc
 import random
 import re
 import runpy
+import threading
 from pathlib import Path
 
 import pytest
@@ -19,6 +20,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import flexdkv
 from flexdkv.hf import graph
 from flexdkv.hf.engine import Engine
+from flexdkv.pool import compiling
 
 
 def graphs_compiled():
@@ -46,6 +48,34 @@ def test_a_step_is_one_flex_graph_a_layer_and_copies_no_pool(make_pair, device):
     allocations = [line for source in sources for line in source.splitlines() if "= empty_strided" in line]
     assert allocations
     assert not [line for line in allocations if "128, 16)" in line or "128*s" in line]
+
+
+@torch.no_grad()
+def test_all_layers_share_one_graph(make_pair, device, monkeypatch):
+    # As in a new process: a compiled layer leaves this set, and a guard on it would fail.
+    monkeypatch.setattr("kernels._internals.layer.layer._ACTIVE_KERNEL_FUNCS.global_var", None)
+    model, ids = make_pair(compile=True)[0], random_ids(300, device=device)
+    cache = flexdkv.prefill(model, ids)
+    torch._dynamo.reset()
+    before = graphs_compiled()
+    for _ in range(2):
+        model(ids[:, :1], cache=cache)
+    assert graphs_compiled() == before + 1
+
+
+@pytest.mark.parametrize("slow", [False, True])
+def test_only_a_slow_compilation_is_announced(monkeypatch, caplog, slow):
+    def inductor(graph, inputs, options):
+        for thread in threading.enumerate():
+            if slow and isinstance(thread, threading.Timer):
+                thread.join()
+        return graph
+
+    monkeypatch.setattr(torch._inductor, "compile", inductor)
+    monkeypatch.setattr(compiling, "_QUIET_SECONDS", 0 if slow else 600)
+    compiling._announce_compilation.cache_clear()
+    assert compiling.kernel(lambda x: x + 1, "cpu")(torch.ones(2)).tolist() == [2, 2]
+    assert ("compiling kernels" in caplog.text) == slow
 
 
 def test_block_lists_have_the_strides_that_cudas_general_kernel_reads(make_pair):
