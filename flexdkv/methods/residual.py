@@ -135,14 +135,12 @@ class ResidualKV(Codec):
         stored, like = archive.tensors, archive.tensors["like"]
         picks = torch.arange(archive.tokens, device=like.device) if picks is None else picks.to(like.device)
         by_token = {name: varying(stored[name], 0) for name in _BY_TOKEN if name in stored}
-        neighbours = varying(
-            stored["neighbours"][picks].int(), 0
-        )  # int16 would stop a CPU kernel vectorising
+        neighbours = varying(stored["neighbours"][picks].int(), 0)  # a CPU does not vectorise int16
         table = self.rotation.table(int(archive.exact_positions[-1]), like.device)
         decoder = stored.get("decoder", archive.weights.get("decoder"))
         # Widened first, and not again for each token that points to one. Older GPUs compile no fp8.
         narrow = varying(stored["references"], 0)
-        references = varying(narrow.to(like.dtype) if like.is_cuda else launch(widen, narrow, like.dtype), 0)
+        references = varying(narrow.to(like.dtype) if like.is_cuda else launch(widen, narrow), 0)
         return launch(
             _decode,
             varying(picks, 0),

@@ -121,8 +121,9 @@ def _block_mask(state: LayerState, step: Step, index: Tensor, group: int, window
 def _flex(operands: Operands, mask: BlockMask, scoring: Scoring, *, decoding: bool) -> Tensor:
     q, k, v, key_scale = operands
     options = kernel_options(q, k, decoding=decoding)
-    if not q.is_cuda:  # only the GPU kernel widens 8-bit numbers as it reads them
-        k, v = widen(k, q.dtype), widen(v, q.dtype)
+    # Only the GPU kernel widens 8-bit numbers as it reads them. A CPU both widens and attends fastest in float32.
+    if not q.is_cuda and k.dtype != q.dtype:
+        q, k, v = q.float(), widen(k), widen(v)
     slot_scale = None if key_scale is None else key_scale.flatten()
 
     def score_mod(score: Tensor, row: Tensor, head: Tensor, query: Tensor, slot: Tensor) -> Tensor:
@@ -132,7 +133,7 @@ def _flex(operands: Operands, mask: BlockMask, scoring: Scoring, *, decoding: bo
 
     k, v = k.flatten(0, 1)[None, None], v.flatten(0, 1)[None, None]
     out: Any = flex_attention(q, k, v, score_mod, mask, scoring.scale, kernel_options=options)
-    return out
+    return out.to(operands.q.dtype)
 
 
 def kernel_options(q: Tensor, k: Tensor, *, decoding: bool) -> Any:
@@ -158,14 +159,13 @@ def _plain(operands: Operands, state: LayerState, last_visible: Tensor, scoring:
     q, k, v, key_scale = operands
     length, offsets = last_visible.shape[1], torch.arange(BLOCK, device=q.device)
     out = torch.empty_like(q)
-    q_heads, out_heads = (
-        x.unflatten(2, (length, -1)).transpose(2, 3) for x in (q, out)
-    )  # [rows, 1, G, T, D]
+    # Views of shape [rows, 1, G, T, D].
+    q_heads, out_heads = (x.unflatten(2, (length, -1)).transpose(2, 3) for x in (q, out))
     for row, first_index in enumerate(state.first_index):
         starts, blocks = first_index.sort()
         blocks = blocks[: int((starts <= last_visible[row].max()).sum())]
         index = (starts[: len(blocks), None] + offsets).flatten()
-        keys, values = (widen(x.index_select(0, blocks), torch.float32).flatten(0, 1) for x in (k, v))
+        keys, values = (widen(x.index_select(0, blocks)).flatten(0, 1) for x in (k, v))
         if key_scale is not None:
             keys *= key_scale[blocks].view(-1, 1)
         for start in range(0, length, _PLAIN_TOKEN_CHUNK):

@@ -99,14 +99,14 @@ SLOT_CODECS = {
 }
 
 
-def widen(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """`x.to(dtype)`. A CPU converts fp8 one number at a time, but does this arithmetic on its bits in vectors."""
+def widen(x: Tensor) -> Tensor:
+    """`x.float()`. A CPU converts fp8 one number at a time, but does this arithmetic on its bits in vectors."""
     if x.dtype != torch.float8_e4m3fn or x.is_cuda:
-        return x.to(dtype)
+        return x.float()
     bits = x.view(torch.int8).int()
-    exponent, mantissa = (bits >> 3) & 15, bits & 7
-    units = torch.where(exponent > 0, (mantissa + 8) << (exponent - 1).clamp(min=0), mantissa)  # of 2^-9
-    return (torch.where(bits < 0, -units, units) * 2.0**-9).to(dtype)
+    sign, magnitude = (bits >> 7) | 1, bits & 127
+    exponent = (magnitude >> 3).clamp(min=1)  # a subnormal has the exponent 1, and no leading bit
+    return sign * ((magnitude - 8 * (exponent - 1)) << exponent) * 2.0**-10
 
 
 def _reach(x: Tensor, centre: Tensor) -> Tensor:

@@ -38,6 +38,5 @@ def _lists(layout: Layout, counts: np.ndarray) -> tuple[Tensor, ...]:
     for row, (start, count) in enumerate(zip(starts, counts, strict=True)):
         blocks[row, : count + width] = np.concatenate([start + np.arange(count), layout.blocks[row]])
     dropped = layout.pool.index(layout.dropped - counts * BLOCK).int()
-    return *block_lists(layout.pool.index(blocks), layout.pool.size + int(counts.sum())), per_sequence(
-        dropped
-    )
+    lists = block_lists(layout.pool.index(blocks), layout.pool.size + int(counts.sum()))
+    return *lists, per_sequence(dropped)

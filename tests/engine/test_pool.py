@@ -138,7 +138,7 @@ def test_eight_bit_attention_is_near_the_reference_and_equal_compiled(
 def test_widening_fp8_gives_every_finite_number_exactly():
     numbers = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn)
     finite = numbers.float().isfinite()
-    assert torch.equal(widen(numbers, torch.float32)[finite], numbers.float()[finite])
+    assert torch.equal(widen(numbers)[finite], numbers.float()[finite])
 
 
 @pytest.mark.parametrize("compiled", [False, True])
