@@ -1,5 +1,7 @@
 """The command line. Commands import torch only once they run, so that `--help` is instant."""
 
+import atexit
+import gc
 import logging
 
 import typer
@@ -28,6 +30,7 @@ app.command()(fit_codec)
 
 def main() -> None:
     logging.disable(logging.WARNING)  # torch and torchao log notes for their own developers on import
+    atexit.register(gc.freeze)  # a last collection over all that torch imported takes seconds
     try:
         app()
     except (ValueError, OSError, ImportError) as error:

@@ -142,7 +142,8 @@ def _report_size(cache: Any, model: Any) -> None:
     tokens = cache.get_seq_length()
     dense = cache.origin.architecture.dense_bytes(tokens, model.dtype.itemsize)
     sizes = f"dense cache {dense / 1e6:.1f} MB, packed {cache.nbytes / 1e6:.1f} MB"
-    console.print(f"{tokens:,} tokens: {sizes} ({cache.nbytes / dense:.0%})")
+    why = " with room for the answer: pruning pays on longer texts" if cache.nbytes > dense else ""
+    console.print(f"{tokens:,} tokens: {sizes} ({cache.nbytes / dense:.0%}){why}")
 
 
 @contextmanager
