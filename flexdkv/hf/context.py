@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from flexdkv.hf.routing import run_decoder
-from flexdkv.pool.dense import Scoring, blocked_attention, causal_attention
+from flexdkv.pool.dense import Scoring, causal_attention
 
 Context = list[tuple[Tensor, Tensor]]  # per layer: rotated keys and values, each [B, Hkv, T, D]
 
@@ -23,8 +23,7 @@ def record_context(model: nn.Module, input_ids: Tensor, queries: list[Tensor] | 
         context.append((k.contiguous(), v.contiguous()))
         if queries is not None:
             queries.append(q * scoring.scale)
-        by_products = not q.is_cuda and q.dtype == torch.bfloat16
-        return (blocked_attention if by_products else causal_attention)(q, k, v, scoring)
+        return causal_attention(q, k, v, scoring)
 
     run_decoder(model, input_ids, record)
     return context

@@ -165,13 +165,13 @@ def _plain(operands: Operands, state: LayerState, last_visible: Tensor, scoring:
         starts, blocks = first_index.sort()
         blocks = blocks[: int((starts <= last_visible[row].max()).sum())]
         index = (starts[: len(blocks), None] + offsets).flatten()
-        keys, values = (widen(x.index_select(0, blocks)).flatten(0, 1) for x in (k, v))
+        keys, values = (x.index_select(0, blocks).flatten(0, 1) for x in (k, v))
         if key_scale is not None:
-            keys *= key_scale[blocks].view(-1, 1)
+            keys, values = widen(keys) * key_scale[blocks].view(-1, 1), widen(values)
         for start in range(0, length, _PLAIN_TOKEN_CHUNK):
             tokens = slice(start, start + _PLAIN_TOKEN_CHUNK)
             last = last_visible[row, tokens, None]
             seen = slice(int((index <= last.max()).sum()))
-            mask, queries = visible(index[seen], last, scoring.window), q_heads[row, :, :, tokens].float()
+            mask, queries = visible(index[seen], last, scoring.window), q_heads[row, :, :, tokens]
             out_heads[row, :, :, tokens] = masked_attention(queries, keys[seen], values[seen], mask, scoring)
     return out

@@ -28,8 +28,9 @@ class Scoring(NamedTuple):
 
 
 def causal_attention(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
-    """q [B, Hq, T, D] on k, v [B, Hkv, T, D] gives [B, Hq, T, D], by the fastest fused kernel that applies."""
-    if scoring.softcap is not None or (scoring.window or q.shape[2]) < q.shape[2]:
+    """q [B, Hq, T, D] on k, v [B, Hkv, T, D] gives [B, Hq, T, D], by the fastest way that applies."""
+    slides = (scoring.window or q.shape[2]) < q.shape[2]
+    if slides or scoring.softcap is not None or _products_are_faster(q, k):
         return blocked_attention(q, k, v, scoring)
     if q.is_cuda and q.dtype == torch.float32:  # the one fused float32 kernel has no grouped queries
         k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
@@ -38,15 +39,22 @@ def causal_attention(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tenso
         return scaled_dot_product_attention(q, k, v, is_causal=True, scale=scoring.scale, enable_gqa=True)
 
 
-def blocked_attention(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
-    """`causal_attention` by matrix products, with logits in the model's dtype like eager attention.
+def _products_are_faster(q: Tensor, k: Tensor) -> bool:
+    """torch's fused CPU kernel multiplies in float32 unless there is AMX; `baddbmm` has no such limit."""
+    if not q.is_cpu or k.dtype != torch.bfloat16 or q.requires_grad:
+        return False
+    if k.shape[2] < 1024 or q.shape[1] < 3 * k.shape[1]:  # too few keys, or too few queries for each
+        return False
+    features = torch.cpu.get_capabilities()
+    return bool(features.get("avx512_bf16") and not features.get("amx_bf16"))
 
-    On a CPU with bfloat16 instructions this outruns the fused kernel, which multiplies in float32.
-    """
+
+def blocked_attention(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
+    """`causal_attention` by matrix products in the model's dtype, for a chunk of queries at a time."""
     batch, kv_heads, length, _ = k.shape
     window = min(scoring.window or length, length)
     position = torch.arange(length, device=q.device)
-    q = (q * scoring.scale).reshape(batch * kv_heads, -1, *q.shape[2:])  # [rows, G, T, D]
+    q = q.reshape(batch * kv_heads, -1, *q.shape[2:])  # [rows, G, T, D]
     k, v, out = k.flatten(0, 1), v.flatten(0, 1), torch.empty_like(q)
     # One row at a time keeps a CPU's logits in its cache.
     rows = [slice(None)] if q.is_cuda else [slice(row, row + 1) for row in range(len(q))]
@@ -59,19 +67,40 @@ def blocked_attention(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tens
         hidden = (distance < 0) | (distance >= window)
         for row in rows:
             chunk = q[row, :, queries]
-            logits = soft_cap(chunk.flatten(1, 2) @ k[row, keys].mT, scoring.softcap)
-            logits.unflatten(1, chunk.shape[1:3])[..., masked_from - first :].masked_fill_(hidden, -torch.inf)
-            out[row, :, queries] = (logits.softmax(-1) @ v[row, keys]).view(chunk.shape)
+            weights = _weights(chunk.flatten(1, 2), k[row, keys], hidden, scoring)
+            out[row, :, queries] = (weights @ v[row, keys]).view(chunk.shape)
     return out.reshape(batch, -1, *out.shape[2:])
+
+
+def _weights(q: Tensor, k: Tensor, hidden: Tensor, scoring: Scoring) -> Tensor:
+    """Softmax for q [rows, G * n, D] on k [rows, T, D]. `hidden` [n, at most T] masks the last keys."""
+
+    def products(keys: Tensor, shift: Tensor) -> Tensor:
+        return soft_cap(torch.baddbmm(shift, q, keys.mT, beta=-1, alpha=scoring.scale), scoring.softcap)
+
+    def masked(logits: Tensor) -> Tensor:
+        last = hidden[:, -logits.shape[-1] :]
+        logits.unflatten(1, (-1, len(last)))[..., -last.shape[1] :].masked_fill_(last, -torch.inf)
+        return logits
+
+    shift = q.new_zeros(())
+    if q.itemsize == 2 and scoring.softcap is None:
+        # A product is rounded only after the shift, which softmax ignores. So the logits that matter keep their
+        # precision if it brings them near zero, and the largest is mostly a near key's or the first one's.
+        near = masked(products(k[:, -2 * _QUERY_CHUNK :], shift)).amax(-1, keepdim=True)
+        shift = near.maximum(products(k[:, :1], shift)).detach()
+    return masked(products(k, shift)).softmax(-1)
 
 
 def masked_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scoring: Scoring) -> Tensor:
     """q [1, G, T, D] on one head's k, v [N, D], where `mask` [T, N] says what each query sees."""
-    if scoring.softcap is None:
-        k, v = k[None, None], v[None, None]
-        return scaled_dot_product_attention(q, k, v, mask, scale=scoring.scale, enable_gqa=True)
-    logits = soft_cap(q @ k.T * scoring.scale, scoring.softcap)
-    return logits.masked_fill_(~mask, -torch.inf).softmax(-1) @ v
+    k, v = k[None, None], v[None, None]
+    if not _products_are_faster(q, k):
+        q, k, v = q.float(), k.float(), v.float()
+        if scoring.softcap is None:
+            return scaled_dot_product_attention(q, k, v, mask, scale=scoring.scale, enable_gqa=True)
+    seen_by_all = 0 if scoring.window else int(mask.sum(1).min()) - 1
+    return (_weights(q.flatten(1, 2), k[0], ~mask[:, seen_by_all:], scoring) @ v[0]).view(q.shape)
 
 
 def soft_cap(logits: Tensor, cap: float | None) -> Tensor:

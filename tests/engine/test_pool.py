@@ -8,7 +8,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from reference import dense_attention, kept_mask
-from tiny import patterns
+from tiny import patterns, random_pattern
 
 from flexdkv.hf.decode import attend_to_pool
 from flexdkv.pool.attention import Step, kernel_options
@@ -169,6 +169,31 @@ def test_prefill_attention_equals_the_dense_reference(attention, device, length,
     allowed = torch.ones(2, length, length, dtype=torch.bool).tril().triu(1 - (window or length))
     expected = dense_attention(q[0], k[0], v[0], allowed, 0.25, softcap)
     torch.testing.assert_close(attention(q, k, v, Scoring(0.25, softcap, window))[0], expected.float())
+
+
+@pytest.fixture
+def bfloat16_products(monkeypatch):
+    """Takes the path of CPUs that multiply in bfloat16, and fails if the fused kernel runs instead."""
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": True})
+    monkeypatch.setattr("flexdkv.pool.dense.scaled_dot_product_attention", None)
+
+
+@pytest.mark.parametrize("window", [None, 300])
+def test_bfloat16_prefill_keeps_its_precision_under_large_logits(bfloat16_products, window):
+    torch.manual_seed(0)
+    q, (k, v) = torch.randn(1, 6, 1100, WIDTH).bfloat16(), torch.randn(2, 1, 2, 1100, WIDTH).bfloat16()
+    q[..., 0] = k[..., 0] = 20  # logits near 100, where bfloat16 has steps of 0.5
+    allowed = torch.ones(2, 1100, 1100, dtype=torch.bool).tril().triu(1 - (window or 1100))
+    expected = dense_attention(q[0], k[0], v[0], allowed, 0.25)
+    error = causal_attention(q, k, v, Scoring(0.25, None, window))[0] - expected
+    assert error.norm() < 0.005 * expected.norm()
+
+
+@pytest.mark.parametrize("question", [2, 40, 300])
+@pytest.mark.parametrize("scoring", [Scoring(0.25), Scoring(0.25, 2.0), Scoring(0.25, None, 1200)])
+def test_bfloat16_turns_by_products_equal_the_dense_reference(bfloat16_products, question, scoring):
+    options = {"batch": 2, "group": 3, "dtype": torch.bfloat16, "scoring": scoring, "device": "cpu"}
+    check_attention(random_pattern(), 1500, question, **options)
 
 
 def test_a_pool_past_32_bit_offsets_is_refused_before_it_is_allocated():
