@@ -10,7 +10,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, DynamicCache, StaticCache
 
 import flexdkv
-from flexdkv.hf.patching import pack_context
+from flexdkv.evaluation.packing import pack_context
 
 
 def _filled(cache, context, batch):

@@ -26,7 +26,7 @@ from shapes import (
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import flexdkv
-from flexdkv.hf.patching import pack_context
+from flexdkv.evaluation.packing import pack_context
 from flexdkv.methods.named import NAMED
 
 HERE = Path(__file__).parent

@@ -1,4 +1,4 @@
-"""Runs every Python example in the README and the docs, and checks their commands and links."""
+"""Runs every Python example in the README and the docs, and checks their commands, links and layers."""
 
 import re
 import shlex
@@ -49,3 +49,12 @@ def test_commands_use_options_that_exist(page):
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_imports_go_down_the_table_of_folders():
+    folders = re.findall(r"^\| `(\w+)/` ", (ROOT / "docs" / "design.md").read_text(), re.MULTILINE)
+    assert set(folders) == {path.parent.name for path in ROOT.glob("flexdkv/*/__init__.py")}
+    for depth, folder in enumerate(folders):
+        for path in (ROOT / "flexdkv" / folder).rglob("*.py"):
+            imported = set(re.findall(r"(?:from|import) flexdkv(?:\.| import )(\w+)", path.read_text()))
+            assert not imported & set(folders[:depth]), path

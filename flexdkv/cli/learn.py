@@ -5,10 +5,9 @@ import sys
 import warnings
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
-from rich.table import Table
 from typer import Option
 
 from flexdkv.cli.console import console
@@ -48,6 +47,7 @@ def learn(
     from flexdkv import learning
     from flexdkv.files import check_writable, read_text
     from flexdkv.learning.team import Team
+    from flexdkv.pattern.summary import held_out_table
 
     if more_text and not text:  # the parser has no options of several values, so they arrive as arguments
         raise ValueError(f"unexpected argument {more_text[0]}: documents follow --text")
@@ -84,20 +84,7 @@ def learn(
     if team.leads:
         replace(pattern, info=pattern.info | {"command": shlex.join(["flexdkv", *sys.argv[1:]])}).save(path)
         checkpoint.unlink()
-        console.print(_table(pattern.info["held_out"]))
+        console.print(held_out_table(pattern.info["held_out"]))
         for warning in caught:
             console.print(f"Warning: {warning.message}")
         console.print(f"Wrote {path}, with a default budget of keep={pattern.keep:.2f}")
-
-
-def _table(rows: list[dict[str, Any]]) -> Table:
-    title = f"Held out: {rows[0]['questions']} questions, {rows[0]['prose_tokens']} prose tokens"
-    table = Table("keep", "correct", "accuracy (95% interval)", "KL to dense", title=title, box=None)
-    for row in rows:
-        table.add_row(
-            "dense" if row["keep"] == 1 else f"{row['keep']:.2f}",
-            str(row["correct"]),
-            f"{row['accuracy']:.0%} ({row['accuracy_low']:.0%} to {row['accuracy_high']:.0%})",
-            f"{row['kl']:.4f}",
-        )
-    return table

@@ -24,7 +24,7 @@ def show(
     recent: formats.Recent = None,
 ) -> None:
     """Summarise a pattern: what it keeps, and how large the cache will be."""
-    from flexdkv.pattern.summary import as_text, cache_sizes, describe, usual_lengths
+    from flexdkv.pattern.summary import as_text, cache_sizes, describe, held_out_table, usual_lengths
 
     pattern = formats.open_pattern(
         source,
@@ -41,8 +41,8 @@ def show(
         print(f"{name:<12} {value}")
     assumption, sizes = cache_sizes(pattern, lengths)
     print(f"\n{assumption}:\n{as_text(sizes)}")
-    if held_out := pattern.info.get("held_out"):
-        print(f"\nOn held-out samples, when it was learned:\n{as_text(held_out)}")
+    if {"recipe", "held_out"} <= pattern.info.keys():  # from `learn`; other files may hold anything there
+        print(f"\n{held_out_table(pattern.info['held_out'])}")
     if pictures is None:
         return
 

@@ -101,18 +101,8 @@ class PackedCache(Cache):
         with self.exclusive():
             if self.origin is None:
                 raise ValueError("the cache is empty, so there is nothing to save")
-            write_cache(
-                path,
-                Contents(
-                    self.origin,
-                    self.layouts,
-                    self.positions(),
-                    self._seen,
-                    self._floor,
-                    self._real,
-                    self.info,
-                ),
-            )
+            counts = self.positions(), self._seen, self._floor, self._real
+            write_cache(path, Contents(self.origin, self.layouts, *counts, self.info))
 
     @classmethod
     def load(cls, path: PathLike) -> "PackedCache":

@@ -11,6 +11,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from flexdkv.hf import graph
 from flexdkv.hf.cache import PackedCache
+from flexdkv.hf.checks import check_call, check_continues, refuse_gradient
 from flexdkv.hf.chunking import StopPass
 from flexdkv.hf.coding import code_aged_tokens
 from flexdkv.hf.decode import Append
@@ -88,7 +89,7 @@ def as_packed(cache: Any) -> PackedCache:
 
 def _forward(decoder: Any, cache: Any, tokens: Tokens, kwargs: dict[str, Any]) -> Any:
     cache = as_packed(cache)
-    _check_call(decoder, tokens, kwargs)
+    check_call(decoder, tokens, kwargs)
     wants_grad, differentiable = torch.is_grad_enabled(), not cache.layouts
     with cache.exclusive(), compile_settings():
         if cache.layouts and cache.origin is not decoder.flexdkv.origin:
@@ -98,7 +99,7 @@ def _forward(decoder: Any, cache: Any, tokens: Tokens, kwargs: dict[str, Any]) -
         with torch.set_grad_enabled(wants_grad and differentiable):
             output = _run(decoder, cache, tokens, kwargs, is_turn=cache.request is None)
     if wants_grad and not differentiable:
-        output.last_hidden_state.requires_grad_().register_hook(_refuse_gradient)
+        output.last_hidden_state.requires_grad_().register_hook(refuse_gradient)
     return output
 
 
@@ -134,7 +135,7 @@ def _run_prompt(decoder: Any, cache: PackedCache, tokens: Tokens, kwargs: dict[s
 
 def _run(decoder: Any, cache: PackedCache, tokens: Tokens, kwargs: dict[str, Any], *, is_turn: bool) -> Any:
     engine: Engine = decoder.flexdkv
-    _check_continues(cache, tokens, is_turn=is_turn)
+    check_continues(cache, tokens, is_turn=is_turn)
     if cache.layouts:
         code_aged_tokens(engine, cache)
     if not cache.layouts or (is_turn and engine.selector.prunes_turn(tokens.length)):
@@ -255,50 +256,9 @@ def _take_over(decoder: Any, cache: PackedCache) -> None:
     cache.origin = decoder.flexdkv.origin
 
 
-def _check_call(decoder: Any, tokens: Tokens, kwargs: dict[str, Any]) -> None:
-    mask = tokens.attention_mask
-    if mask is not None and not (isinstance(mask, Tensor) and mask.ndim == 2):
-        raise ValueError(
-            "a pruned cache takes only a 2-D attention mask; for a custom mask pass use_cache=False"
-        )
-    if kwargs.get("output_attentions", decoder.config.output_attentions):
-        raise ValueError(
-            "FlexAttention returns no attention weights; for output_attentions pass use_cache=False"
-        )
-    if kwargs.get("is_causal") is False:
-        raise ValueError("a pruned cache needs causal attention; for is_causal=False pass use_cache=False")
-    if not tokens.inputs.numel():
-        raise ValueError("the input has no tokens")
-
-
-def _check_continues(cache: PackedCache, tokens: Tokens, *, is_turn: bool) -> None:
-    batch, mask, seen = len(tokens.inputs), tokens.attention_mask, cache.get_seq_length()
-    if cache.layouts and cache.batch_size != batch:
-        raise ValueError(f"the cache holds {cache.batch_size} sequences, but the input has {batch}")
-    if mask is None:
-        return
-    if mask.shape != (batch, seen + tokens.length):
-        raise ValueError(
-            f"attention_mask must cover the {seen} cached and {tokens.length} new tokens of {batch} sequences, "
-            f"but has shape {list(mask.shape)}"
-        )
-    if not seen and not mask.any(1).all():
-        raise ValueError("a sequence holds nothing but padding")
-    # Not at each step of `generate`, since this waits for the device.
-    if seen and is_turn and (mask[:, :seen].count_nonzero(1).to(cache.position) != cache.position).any():
-        raise ValueError(
-            "attention_mask marks other padding than it did when these tokens were cached: pass a mask to both "
-            "prefill and generate, which otherwise takes pad tokens for padding"
-        )
-
-
 def _combine_states(output: Any, combine: Callable[..., Tensor], *others: Any) -> None:
     outputs = (output, *others)
     output.last_hidden_state = combine(*(x.last_hidden_state for x in outputs))
     if output.hidden_states:
         layers = zip(*(x.hidden_states for x in outputs), strict=True)
         output.hidden_states = tuple(None if parts[0] is None else combine(*parts) for parts in layers)
-
-
-def _refuse_gradient(gradient: Tensor) -> None:
-    raise RuntimeError("gradients do not flow through a PackedCache: train with use_cache=False")

@@ -31,12 +31,8 @@ class RowProducts(TorchFunctionMode):
 def head_forward(head: nn.Linear, input: Tensor) -> Tensor:
     """The output layer, which in a small model is a fifth of the weights."""
     eager = not (torch.is_grad_enabled() or torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu"))
-    if (
-        eager
-        and _has_few_rows(input, head.weight)
-        and head.weight.numel() >= _LARGE_HEAD
-        and can_compile("cpu")
-    ):
+    large = head.weight.numel() >= _LARGE_HEAD
+    if eager and large and _has_few_rows(input, head.weight) and can_compile("cpu"):
         with compile_settings(), torch.inference_mode(False), torch.no_grad():
             rows = varying(input.reshape(-1, input.shape[-1]).clone(), 0)
             return kernel(_row_product, "cpu")(rows, head.weight, head.bias).view(*input.shape[:-1], -1)

@@ -1,6 +1,6 @@
 """`patch`, `unpatch` and `prefill`."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -8,22 +8,17 @@ from torch import Tensor, nn
 
 from flexdkv.files import PathLike
 from flexdkv.hf.cache import PackedCache
-from flexdkv.hf.context import Context
+from flexdkv.hf.checks import refuse_all_logits
 from flexdkv.hf.engine import Engine
 from flexdkv.hf.forward import decoder_forward, layer_forward
 from flexdkv.hf.generation import generate, refuse_continuous_batching
 from flexdkv.hf.linear import head_forward
 from flexdkv.hf.overrides import override, restore
-from flexdkv.hf.prefill import Prefill
 from flexdkv.hf.routing import find_decoder, route, unroute
 from flexdkv.hf.setup import build_engine
 from flexdkv.hf.support import input_device
-from flexdkv.methods.distance import ByDistance
-from flexdkv.methods.seams import Codec, LayerPrompt, Selector
+from flexdkv.methods.seams import Codec, Selector
 from flexdkv.pattern import Pattern
-from flexdkv.pool.attention import Step
-from flexdkv.pool.compiling import compile_settings
-from flexdkv.pool.dense import Scoring
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -53,7 +48,7 @@ def patch(
         override(owner, name, function)
         engine.overridden.append((owner, name))
     if engine.selector.shortens_prefill and inner is not decoder:
-        engine.hooks.append(inner.register_forward_pre_hook(_refuse_all_logits, with_kwargs=True))
+        engine.hooks.append(inner.register_forward_pre_hook(refuse_all_logits, with_kwargs=True))
     return model
 
 
@@ -86,46 +81,6 @@ def prefill(
     return cache
 
 
-def pack_context(model: nn.Module, context: Context, patterns: Sequence[Pattern]) -> PackedCache:
-    """A cache with one sequence for each pattern, all from one recorded context."""
-    engine = engine_of(model)
-    selectors = [
-        ByDistance(pattern).for_model(engine.origin.architecture, engine.origin.heads) for pattern in patterns
-    ]
-    return _pack_recorded(model, context, [k for k, _ in context], selectors)  # patterns look at no query
-
-
-def pack_by_method(model: nn.Module, context: Context, queries: Sequence[Tensor]) -> PackedCache:
-    """What `prefill` would give, from a recorded context, for a method that does not shorten the prefill."""
-
-    def preview(visit: Callable[[int, LayerPrompt], None], layers: int) -> None:
-        for layer, (k, v) in enumerate(context[:layers]):
-            visit(0, LayerPrompt(layer, queries[layer][0], k[0], v[0], _scoring(engine_of(model), layer)))
-
-    selectors = engine_of(model).selector.for_prompts([context[0][0].shape[2]], preview)
-    return _pack_recorded(model, context, queries, selectors)
-
-
-def _pack_recorded(
-    model: nn.Module, context: Context, queries: Sequence[Tensor], selectors: Sequence[Selector]
-) -> PackedCache:
-    engine, cache = engine_of(model), PackedCache()
-    real = torch.ones(len(selectors), context[0][0].shape[2], dtype=torch.bool, device=input_device(model))
-    with cache.exclusive(), compile_settings():
-        cache.begin(engine.origin, len(selectors), real.device)
-        turn = Prefill(engine, cache, real, list(selectors))
-        for layer, (q, (k, v)) in enumerate(zip(queries, context, strict=True)):
-            turn.store(layer, q, k, v, _scoring(engine, layer))
-        turn.finish()
-        cache.finish_turn(Step.of(cache.position, real), None, pruned=turn.pruned)
-    return cache
-
-
-def _scoring(engine: Engine, layer: int) -> Scoring:
-    """For recorded queries, which are already scaled."""
-    return Scoring(1.0, engine.softcap, engine.origin.architecture.windows[layer])
-
-
 def _overrides(model: Any, engine: Engine) -> Iterator[tuple[Any, str, Any]]:
     decoder = find_decoder(model)
     yield decoder, "forward", decoder_forward
@@ -139,29 +94,6 @@ def _overrides(model: Any, engine: Engine) -> Iterator[tuple[Any, str, Any]]:
         and "forward" not in vars(head)
     ):
         yield head, "forward", head_forward
-
-
-def _refuse_all_logits(model: Any, args: Any, kwargs: dict[str, Any]) -> None:
-    """Where a selector shortens the prefill, only the last token is sure to reach the head."""
-    cache = kwargs.get("cache", kwargs.get("past_key_values"))
-    inputs = next(
-        x for x in (*args[:1], kwargs.get("input_ids"), kwargs.get("inputs_embeds")) if x is not None
-    )
-    if not engine_of(model).selector.shortens(inputs.shape[1]) or (
-        cache is None and kwargs.get("use_cache") is False
-    ):
-        return
-    if cache is not None and (cache.get_seq_length() or getattr(cache, "request", None)):
-        return
-    if (
-        kwargs.get("labels") is not None
-        or not isinstance(kept := kwargs.get("logits_to_keep"), int)
-        or kept != 1
-    ):
-        raise ValueError(
-            "this method shortens the prefill, so it has no logits for every position: pass "
-            "logits_to_keep=1, or use_cache=False for a dense pass"
-        )
 
 
 def _unwrapped(model: Any) -> Any:

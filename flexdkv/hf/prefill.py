@@ -98,14 +98,8 @@ class Prefill(DensePass):
     @torch.no_grad()
     def store(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> None:
         """Pack a layer. k and v may have batch 1, to serve every sequence."""
-        batch = len(self.real)
-        prompts = self.prompts(
-            layer,
-            q.expand(batch, -1, -1, -1),
-            k.expand(batch, -1, -1, -1),
-            v.expand(batch, -1, -1, -1),
-            scoring,
-        )
+        batch = len(self.real), -1, -1, -1
+        prompts = self.prompts(layer, q.expand(batch), k.expand(batch), v.expand(batch), scoring)
         keep = self._kept(prompts, k)
         constants = torch.cat([self._fit(prompt) for prompt in prompts.values()])
         self.cache.layouts.append(empty_layout(self.engine.slot_codec, constants, k, scoring.window))

@@ -20,14 +20,10 @@ def quantize(groups: Tensor, bits: int, dim: int, model_dtype: torch.dtype) -> t
 
     The last dimension is cut into 8 / bits equal runs, and a byte holds one entry of each.
     """
-    narrow = (
-        torch.bfloat16 if model_dtype == torch.bfloat16 else torch.float16
-    )  # Inductor mixes the two badly
+    narrow = torch.bfloat16 if model_dtype == torch.bfloat16 else torch.float16  # Inductor mixes them badly
     groups, top = groups.float(), 2**bits - 1
     least = groups.amin(dim, keepdim=True)
-    low = (least - least.abs() * torch.finfo(narrow).eps / 2).to(
-        narrow
-    )  # rounded down, so that nothing clips
+    low = (least - least.abs() * torch.finfo(narrow).eps / 2).to(narrow)  # rounded down, so nothing clips
     step = ((groups.amax(dim, keepdim=True) - low) / top).to(narrow)
     codes = ((groups - low) / step).nan_to_num(0, 0, 0).round().clamp(0, top).to(torch.uint8)
     runs = (run << bits * number for number, run in enumerate(codes.chunk(8 // bits, -1)))

@@ -33,9 +33,7 @@ class Selector:
     """Chooses which tokens of a prompt stay. For a plain method, override `keep`."""
 
     shortens_prefill = False  # whether `survivors` may return indices
-    needs_question = (
-        False  # whether the question must end the prompt, so that a document cannot be read ahead
-    )
+    needs_question = False  # whether it must end the prompt, so that a document cannot be read ahead
 
     def for_model(self, architecture: Architecture, heads: range) -> "Selector":
         """The selector to use on a model of which this process holds these KV heads, or a ValueError."""

@@ -11,8 +11,6 @@ from flexdkv.pattern.rule import Pattern
 
 _USUAL_LENGTHS = (2048, 8192, 32768, 131072)
 _USUAL_HEAD_DIM = 128  # for files that do not record their model's
-# A saved file sorts its keys, so the held-out table's order is restored.
-_LEADING = ("keep", "correct", "questions", "accuracy", "accuracy_low", "accuracy_high", "kl")
 
 
 def usual_lengths(pattern: Pattern) -> list[int]:
@@ -52,17 +50,24 @@ def cache_sizes(pattern: Pattern, lengths: Iterable[int]) -> tuple[str, list[dic
     return f"Keys and values in 16 bits, for heads {width} {head_dim}", rows
 
 
-def as_text(rows: Sequence[Mapping[str, Any]]) -> str:
-    """Rows as right-aligned columns under their keys."""
-    names = dict.fromkeys(name for row in rows for name in row)
-    columns = [
-        *(name for name in _LEADING if name in names),
-        *(name for name in names if name not in _LEADING),
+def held_out_table(rows: Sequence[Mapping[str, Any]]) -> str:
+    """What `learn` measured at each budget."""
+    cells = [
+        {
+            "keep": "dense" if row["keep"] == 1 else f"{row['keep']:.2f}",
+            "correct": str(row["correct"]),
+            "accuracy (95% interval)": "{accuracy:.0%} ({accuracy_low:.0%} to {accuracy_high:.0%})".format_map(
+                row
+            ),
+            "KL to dense": f"{row['kl']:.4f}",
+        }
+        for row in rows
     ]
-    lines = [columns, *([_cell(row.get(name, "")) for name in columns] for row in rows)]
-    widths = [max(len(line[index]) for line in lines) for index in range(len(columns))]
+    return f"Held out: {rows[0]['questions']} questions, {rows[0]['prose_tokens']} prose tokens\n{as_text(cells)}"
+
+
+def as_text(rows: Sequence[Mapping[str, str]]) -> str:
+    """Rows as right-aligned columns under their keys."""
+    lines = [list(rows[0]), *(list(row.values()) for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join("  ".join(map(str.rjust, line, widths)) for line in lines)
-
-
-def _cell(value: Any) -> str:
-    return f"{value:.3f}" if isinstance(value, float) else str(value)

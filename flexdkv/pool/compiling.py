@@ -29,7 +29,7 @@ _QUIET_SECONDS = 3  # a graph loads from the disk cache in less
 def kernel(function: Callable[..., Any], device_type: str) -> Callable[..., Any]:
     """`function` as one graph, in which only the dimensions marked by `varying` are dynamic."""
     backend = functools.partial(_generate_kernels, options=_INDUCTOR_OPTIONS[device_type])
-    options = {"guard_filter_fn": _needed_guards}
+    options: dict[str, Any] = {"guard_filter_fn": _needed_guards}
     return torch.compile(function, fullgraph=True, dynamic=False, backend=backend, options=options)
 
 

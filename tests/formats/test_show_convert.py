@@ -41,9 +41,12 @@ def test_show_gives_cache_sizes_and_leaves_text_as_text(tmp_path):
     lines = [line.split() for line in text.splitlines()]
     assert ["4,096", "8.0", "5.0", "62.5%"] in lines  # 1 KiB a token and head
     assert ["model", name] in lines
-    assert ["0.250", "0.500"] in lines
     for picture in ("pattern.png", "retrieval.png"):
         assert imread(tmp_path / "new" / picture).std() > 0
+
+
+def test_show_gives_the_table_of_a_learned_pattern():
+    assert "0.20 46 48% (38% to 58%)" in " ".join(run("show", "SmolLM2-135M-Instruct").split())
 
 
 def test_the_map_has_a_row_per_head_and_the_nearest_token_first():

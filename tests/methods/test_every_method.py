@@ -9,8 +9,8 @@ from tiny import left_padded, random_ids, random_pattern, tiny_model
 
 import flexdkv
 from flexdkv import FreqDepthKV, KeepAll, PackedCache, ResidualKV, StructKV
+from flexdkv.evaluation.packing import pack_by_method
 from flexdkv.hf.context import record_context
-from flexdkv.hf.patching import pack_by_method
 from flexdkv.methods.named import NAMED
 
 LAYERS = 6
