@@ -26,7 +26,7 @@ def read_scores(path: Path) -> Tensor:
         for cells in lines:
             while cells and not cells[-1].strip():
                 cells.pop()
-            if not cells or cells[0].startswith(("#", "sep=")):
+            if not cells or f"{cells[0]} ".startswith(("# ", "sep=")):  # but #N/A is a broken score
                 continue
             rows.append([_score(cell, column) for column, cell in enumerate(cells, 1)])
             if len(cells) != len(rows[0]):

@@ -92,6 +92,7 @@ def test_duo_attention_tables_as_people_save_them(tmp_path, text):
         ("a.tsv", b"0.1\t0.2\n0.3\tnan\n", "line 2: column 2 holds 'nan'"),
         ("a.tsv", b"0\t1\t2\n0.1\t0.2\t0.3\n", "line 1: column 3 .* no title, header"),
         ("a.tsv", "0.1\t0.2".encode("utf-16"), "not UTF-8"),
+        ("a.tsv", b"#N/A\t0.2\n0.3\t0.4\n", "line 1: column 1 holds .#N/A"),
         ("a.tsv", b"", "empty"),
         ("a.json", b'{"alphas": [[1]],\n"betas": [[1],]}', "line 2: not valid JSON"),
         ("a.json", b'{"alphas": [[1, 2], [3]], "betas": [[1]]}', "`alphas` .* must be numbers"),

@@ -27,7 +27,8 @@ class Row:
         for name in names:
             if self.fields.get(name) is not None:
                 return self.fields[name]
-        raise self.error(f"no `{names[0]}`; the row has {', '.join(self.fields) or 'no fields'}")
+        present = ", ".join(name for name, value in self.fields.items() if value is not None)
+        raise self.error(f"no `{names[0]}`; the row has {present or 'no fields'}")
 
     def text(self, *names: str) -> str:
         return self._text(self.get(*names), names[0])
