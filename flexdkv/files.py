@@ -58,7 +58,10 @@ def write_tensors(
         "crc32": _checksum(on_host, text),
     }
     with replacing(path) as scratch:
+        scratch.touch(0o600 if kind == "cache" else 0o666)  # a cache gives its text away
+        mode = scratch.stat().st_mode
         save_file(on_host, scratch, metadata)
+        scratch.chmod(mode)  # safetensors ignores the umask
 
 
 def read_tensors(path: PathLike, kind: str, version: int) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:

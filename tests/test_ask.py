@@ -182,3 +182,25 @@ def test_a_pipeline_of_chats(folder, tokenizer):
         assert result["generated_text"][-1]["content"] == tokenizer.decode(
             reference.greedy(ids, [(0, len(ids))], 4)[-4:]
         )
+
+
+@pytest.mark.parametrize("command", [["learn"], ["eval"], ["ask", LOGBOOK, "Who?", "--model"]])
+def test_a_folder_without_a_model_is_named(run, tmp_path, command):
+    for folder in (tmp_path, tmp_path / "missing"):
+        assert run(*command, folder) == (
+            1,
+            "",
+            f"flexdkv: {folder} is not a model's folder: no config.json is there\n",
+        )
+
+
+def test_a_model_of_another_kind_gets_one_line(run, tokenizer, tmp_path):
+    tokenizer.save_pretrained(tmp_path)
+    (tmp_path / "config.json").write_text('{"model_type": "t5"}')
+    status, _, err = run("eval", tmp_path)
+    assert status == 1
+    assert err.splitlines()[-1].startswith(f"flexdkv: cannot load {tmp_path} as a language model")
+
+
+def test_version(run):
+    assert run("--version")[1].startswith("flexdkv 0.")

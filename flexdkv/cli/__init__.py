@@ -3,6 +3,8 @@
 import atexit
 import gc
 import logging
+from importlib.metadata import version
+from typing import Annotated
 
 import typer
 
@@ -26,6 +28,19 @@ app.command()(show)
 app.command()(convert)
 app.command("eval")(evaluate)
 app.command()(fit_codec)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(", ".join(f"{name} {version(name)}" for name in ("flexdkv", "torch", "transformers")))
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the versions.")] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

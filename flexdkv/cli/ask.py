@@ -11,7 +11,15 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from flexdkv.cli.console import console, progress_bar, working
-from flexdkv.cli.models import DEFAULT_MODEL, DeviceOption, Dtype, DtypeOption, load_model, load_tokenizer
+from flexdkv.cli.models import (
+    DEFAULT_MODEL,
+    DeviceOption,
+    Dtype,
+    DtypeOption,
+    check_model_name,
+    load_model,
+    load_tokenizer,
+)
 
 _MOST_BYTES_PER_TOKEN = 100  # a file past this many for each token of the window is refused unread
 
@@ -47,6 +55,7 @@ def ask(
         raise ValueError("a question is empty")
     if cache is not None and not cache.parent.is_dir():
         raise FileNotFoundError(f"cannot keep the cache in {cache}: its folder does not exist")
+    check_model_name(model)
     with working(f"Loading {model}"):
         from flexdkv import patch
         from flexdkv.hf.routing import find_decoder

@@ -13,6 +13,7 @@ def convert(
     out: Annotated[Path, typer.Argument(help="The .safetensors file to write.")],
     keep: formats.Keep = None,
     push: Annotated[str | None, typer.Option(help="Also upload it to this Hub repository.")] = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the file if it exists.")] = False,
     kv_heads: formats.KvHeads = None,
     sparsity: formats.Sparsity = None,
     ratio: formats.Ratio = None,
@@ -21,8 +22,11 @@ def convert(
     recent: formats.Recent = None,
 ) -> None:
     """Save a Distance-KV, DuoAttention, MoA or KVzip file as a flexdkv pattern."""
+    from flexdkv.files import check_writable
+
     if out.suffix != ".safetensors":  # which also keeps it from replacing the published file
         raise ValueError(f"the output must be a .safetensors file, not {out}")
+    check_writable(out, overwrite or out.resolve() == Path(source).resolve())
     pattern = formats.open_pattern(
         source,
         keep,
@@ -34,6 +38,6 @@ def convert(
         recent=recent,
     )
     pattern.save(out)
-    print(f"{out}: {pattern}")
+    print(f"Wrote {out}: {pattern.layers} layers of {pattern.kv_heads} KV heads, keep={pattern.keep:.3f}")
     if push is not None:
         print(pattern.push_to_hub(push))

@@ -8,7 +8,7 @@ import typer
 from typer import Option
 
 from flexdkv.cli.console import console
-from flexdkv.cli.jobs import join_processes, reporting
+from flexdkv.cli.jobs import reporting, start_job
 from flexdkv.cli.models import DeviceOption, Dtype, DtypeOption, load_model
 
 T = TypeVar("T")
@@ -61,10 +61,10 @@ def evaluate(
         "lengths": _listed(length, int, "--length"),
         "samples": _listed(samples, int, "--samples"),
     }
+    start_job(model)
     from flexdkv import evaluation
     from flexdkv.learning.team import Team
 
-    join_processes()
     leads = Team().leads
     loaded, tokenizer = load_model(model, dtype, device)
     with reporting(leads) as progress:

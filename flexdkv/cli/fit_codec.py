@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from flexdkv.cli.console import console, progress_bar
+from flexdkv.cli.jobs import start_job
 from flexdkv.cli.models import DeviceOption, Dtype, DtypeOption, load_model
 
 
@@ -25,6 +26,7 @@ def fit_codec(
     device: DeviceOption = None,
 ) -> None:
     """Fit ResidualKV's codec to a model, for ResidualKV(codec=OUT) or ask --codec OUT."""
+    start_job(model)
     from flexdkv.files import check_writable, read_text
     from flexdkv.hf.support import inspect_model
     from flexdkv.learning import residual_codec

@@ -8,9 +8,18 @@ from datetime import timedelta
 from typing import Any
 
 from flexdkv.cli.console import console, progress_bar
+from flexdkv.cli.models import check_model_name
 
 
-def join_processes() -> None:
+def start_job(model: str) -> None:
+    """What a long command does first, since importing torch alone takes seconds."""
+    check_model_name(model)
+    if os.environ.get("RANK", "0") == "0":
+        console.print(f"Loading {model}")
+    _join_processes()
+
+
+def _join_processes() -> None:
     """Join the other processes under torchrun. Gloo is enough on any device: only gate gradients travel."""
     import torch.distributed as dist
 

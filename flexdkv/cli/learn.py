@@ -11,7 +11,7 @@ import typer
 from typer import Option
 
 from flexdkv.cli.console import console
-from flexdkv.cli.jobs import join_processes, reporting
+from flexdkv.cli.jobs import reporting, start_job
 from flexdkv.cli.models import DeviceOption, Dtype, DtypeOption, load_model
 
 _SCALED = "Default: scaled to the length."
@@ -44,6 +44,7 @@ def learn(
     device: DeviceOption = None,
 ) -> None:
     """Learn a pattern for a model. Run the same command again to resume; use torchrun for more devices."""
+    start_job(model)
     from flexdkv import learning
     from flexdkv.files import check_writable, read_text
     from flexdkv.learning.team import Team
@@ -54,7 +55,6 @@ def learn(
     texts = [read_text(path) for path in (*text, *(more_text or ()))] if text else None
     path = out or Path(f"{Path(model).resolve().name}.safetensors")
     checkpoint = Path(f"{path}.checkpoint")
-    join_processes()
     team = Team()
     team.from_leader(lambda: check_writable(path, overwrite))
     if team.leads and checkpoint.exists():

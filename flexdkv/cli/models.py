@@ -3,6 +3,7 @@
 import functools
 import os
 from enum import StrEnum
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -23,6 +24,13 @@ DeviceOption = Annotated[
 ]
 
 
+def check_model_name(name: str) -> None:
+    """Refuse a wrong folder before torch loads. transformers would blame the Hub name or the tokenizer."""
+    folder = Path(name)
+    if (folder.exists() or name.startswith((".", "/", "~"))) and not any(folder.glob("*config.json")):
+        raise FileNotFoundError(f"{name} is not a model's folder: no config.json is there")
+
+
 def load_model(name: str, dtype: Dtype = Dtype.auto, device: str | None = None) -> tuple[Any, Any]:
     """The model and its tokenizer. Under torchrun, each process takes its own GPU."""
     import torch
@@ -35,7 +43,10 @@ def load_model(name: str, dtype: Dtype = Dtype.auto, device: str | None = None) 
     except (RuntimeError, AssertionError) as error:
         raise ValueError(f"cannot use the device {device!r}: {str(error).splitlines()[0]}") from None
     tokenizer = load_tokenizer(name)
-    model: Any = AutoModelForCausalLM.from_pretrained(name, dtype=dtype.value, trust_remote_code=False)
+    try:
+        model: Any = AutoModelForCausalLM.from_pretrained(name, dtype=dtype.value, trust_remote_code=False)
+    except ValueError as error:  # its later lines may list every model that transformers knows
+        raise ValueError(f"cannot load {name} as a language model: {str(error).splitlines()[0]}") from None
     return model.to(device), tokenizer
 
 

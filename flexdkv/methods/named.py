@@ -13,7 +13,7 @@ NAMED: dict[str, dict[str, Any]] = {
     "struct-kv": {"pattern": StructKV()},
     "struct-kv-full-prefill": {"pattern": StructKV(compute=1)},
     "residual-kv": {"pattern": ResidualKV()},
-    "residual-kv-compact": {"pattern": ResidualKV(code_share=1 / 6, early_layers=1, stride=24, read=0.5)},
+    "residual-kv-compact": {"pattern": ResidualKV(full_layers=(0,), stride=80, read=0.6)},
     "freq-depth-kv": {"pattern": FreqDepthKV()},
     "freq-depth-kv-dct": {"pattern": FreqDepthKV(basis="dct")},
     **{name: {"pattern": KeepAll(), "kv_dtype": name} for name in ("int8", "fp8", "int4")},

@@ -1,6 +1,7 @@
 """Our own pattern and cache files: old ones open, and damaged ones are refused."""
 
 import json
+import os
 import struct
 from pathlib import Path
 
@@ -115,3 +116,16 @@ def test_a_failed_save_leaves_the_old_file(kind, tmp_path, monkeypatch):
     with pytest.raises(OSError, match="disk full"):
         READERS[kind](saved(kind)).save(tmp_path / "file")
     assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == {"file": b"old"}
+
+
+def test_a_pattern_follows_the_umask_and_a_cache_is_private(make_pair, device, tmp_path):
+    before = os.umask(0o027)
+    try:
+        random_pattern().save(tmp_path / "pattern")
+        flexdkv.prefill(make_pair()[0], random_ids(5, device=device)).save(tmp_path / "cache")
+    finally:
+        os.umask(before)
+    assert {path.name: path.stat().st_mode & 0o777 for path in tmp_path.iterdir()} == {
+        "pattern": 0o640,
+        "cache": 0o600,
+    }

@@ -27,6 +27,18 @@ def test_convert_writes_a_file_that_serves_other_budgets(tmp_path):
         run("convert", table, table)
 
 
+def test_convert_replaces_another_file_only_when_told_to(tmp_path):
+    table, out = tmp_path / "heads.tsv", tmp_path / "learned.safetensors"
+    table.write_text("0.9\t0.1\n")
+    random_pattern().save(out)
+    with pytest.raises(ValueError, match="--overwrite"):
+        run("convert", table, out)
+    run("convert", out, out)
+    assert torch.equal(Pattern.load(out).bits, random_pattern().bits)
+    run("convert", table, out, "--overwrite")
+    assert Pattern.load(out).layers == 1
+
+
 def test_show_gives_cache_sizes_and_leaves_text_as_text(tmp_path):
     name = r"[bold]$\broken{$"
     pattern = Pattern(
