@@ -96,6 +96,26 @@ def test_a_kept_cache_is_reused_only_for_the_same_document_and_settings(ask, fol
     assert (tmp_path / "other.txt").read_text() == "Another text."
 
 
+def test_a_kept_cache_is_not_reused_by_a_light_fine_tune(run, ask, folder, tokenizer, tmp_path):
+    ask("Who?", "--cache", tmp_path / "cache")
+    model = AutoModelForCausalLM.from_pretrained(folder / "model")
+    model.model.layers[1].self_attn.k_proj.weight.data *= 1.01
+    for part in (model, tokenizer):
+        part.save_pretrained(tmp_path / "tuned")
+    options = [
+        "--pattern",
+        folder / "pattern.safetensors",
+        "--no-compile",
+        "--device",
+        "cpu",
+        "--max-new-tokens",
+        1,
+    ]
+    command = "ask", folder / "document.txt", "Who?", "--cache", tmp_path / "cache", *options
+    assert "replacing" in run(*command, "--model", tmp_path / "tuned")[2]
+    assert "Read the cache" in run(*command, "--model", tmp_path / "tuned")[2]
+
+
 def test_a_chat_keeps_its_history(ask):
     status, out, err = ask(stdin="Who?\n\nWho?\n")
     alone = ask("Who?")[1]

@@ -128,23 +128,31 @@ def _open(file: Path, model: str) -> Any:
 
 def _read(conversation: Any, model: Any, path: Path | None, settings: str) -> None:
     """Prefill, unless `path` holds this very document as this very model would store it."""
+    if path is None:
+        conversation.read_with(model)
+        return
     from flexdkv import PackedCache
-    from flexdkv.hf.routing import find_decoder
+    from flexdkv.evaluation.journal import model_digest
+    from flexdkv.hf.patching import engine_of
 
-    key = hashlib.sha256(repr((conversation.context, settings)).encode()).hexdigest()
-    if path is not None and path.exists():
+    # A cache's own check of the weights forgives rounding, and so would pass a light fine-tune.
+    keys = {
+        "document": hashlib.sha256(repr((conversation.context, settings)).encode()).hexdigest(),
+        "weights": model_digest(model),
+    }
+    if path.exists():
         saved = PackedCache.load(path)  # refuses any other file, so that it is not overwritten
         if "document" not in saved.info:
             raise ValueError(f"{path} was not written by flexdkv ask: choose another --cache")
         assert saved.origin is not None
-        if saved.info["document"] == key and not find_decoder(model).flexdkv.origin.misfit(saved.origin):
+        same = all(saved.info.get(name, key) == key for name, key in keys.items())
+        if same and not engine_of(model).origin.misfit(saved.origin):
             conversation.read = saved
             console.print(f"Read the cache from {path}")
             return
         console.print(f"{path} holds another document, model or setting; replacing it")
-    conversation.read_with(model).info["document"] = key
-    if path is not None:
-        conversation.read.save(path)
+    conversation.read_with(model).info |= keys
+    conversation.read.save(path)
 
 
 def _report_size(cache: Any, model: Any) -> None:
