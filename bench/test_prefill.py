@@ -38,6 +38,7 @@ METHODS = {
         for name in (
             "distance-kv",
             "struct-kv",
+            "struct-kv-early",
             "residual-kv",
             "residual-kv-compact",
             "int8",

@@ -11,6 +11,7 @@ from flexdkv.methods.struct import StructKV
 NAMED: dict[str, dict[str, Any]] = {
     "distance-kv": {"pattern": None},
     "struct-kv": {"pattern": StructKV()},
+    "struct-kv-early": {"pattern": StructKV(pivot=0.43)},
     "struct-kv-full-prefill": {"pattern": StructKV(compute=1)},
     "residual-kv": {"pattern": ResidualKV()},
     "residual-kv-compact": {"pattern": ResidualKV(full_layers=(0,), stride=80, read=0.6)},

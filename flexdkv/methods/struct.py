@@ -14,6 +14,7 @@ from flexdkv.methods.seams import LayerPrompt, Preview, Selector
 from flexdkv.pool.dense import soft_cap
 
 _TRANSITION_WEIGHTS = (0.2, 0.3, 0.5)  # of falling entropy, rising sparsity and rising variance
+_DEPTH = 0.6  # the published pivots lie at 0.43, where SmolLM2 has not yet found what a question needs
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,9 @@ class StructKV(Selector):
 
     storage: float = 0.1  # the share of tokens that each layer stores
     compute: float = 0.2  # the share of tokens that go on past the pivot
-    pivot: int | Literal["auto"] | None = None  # the last full-length layer; None is 43% of the depth
+    pivot: int | float | Literal["auto"] | None = (
+        _DEPTH  # the last full-length layer, or its share of the depth
+    )
     window: int = 8  # the last tokens: their attention ranks the others, and they always stay
     decay: float = 0.9  # of earlier layers' weight in a token's centrality
     smoothing: int = 7  # scores are averaged over this many neighbours
@@ -56,11 +59,15 @@ class StructKV(Selector):
             raise ValueError("StructKV ranks tokens by all heads together, so it cannot run tensor parallel")
         if self.shortens_prefill and any(architecture.windows):
             raise ValueError("sliding layers need their whole window: use StructKV(compute=1) on this model")
-        if self.pivot in (None, "auto") and layers < 4 and self.shortens_prefill:
+        pivot = _DEPTH if self.pivot is None else self.pivot
+        if not isinstance(pivot, int) and layers < 4 and self.shortens_prefill:
             raise ValueError("StructKV needs an explicit pivot on a model of under 4 layers")
-        pivot = math.floor(0.43 * layers) if self.pivot is None else self.pivot
-        if pivot != "auto" and pivot not in range(layers):
-            raise ValueError(f"pivot must be 'auto' or a layer from 0 to {layers - 1}, not {pivot!r}")
+        if isinstance(pivot, float) and 0 < pivot < 1:
+            pivot = math.floor(pivot * layers)
+        if pivot != "auto" and not (isinstance(pivot, int) and 0 <= pivot < layers):
+            raise ValueError(
+                f"pivot must be 'auto', a share between 0 and 1 or a layer from 0 to {layers - 1}, not {pivot!r}"
+            )
         return replace(self, pivot=pivot, layers=layers)
 
     def for_prompts(self, lengths: list[int], preview: Preview) -> list[Selector]:

@@ -5,6 +5,7 @@ from tiny import random_ids, tiny_model
 
 import flexdkv
 from flexdkv import StructKV
+from flexdkv.architecture import Architecture
 from flexdkv.hf.routing import run_decoder
 from flexdkv.learning.pivot import calibrate_pivot
 from flexdkv.methods.seams import LayerPrompt
@@ -131,3 +132,11 @@ def test_refusals():
             model(ids, **request)
     assert model(ids[:, :256]).logits.shape[1] == 256
     assert model(ids, use_cache=False).logits.shape[1] == 300
+
+
+@pytest.mark.parametrize(("pivot", "layer"), [(StructKV().pivot, 18), (None, 18), (0.43, 12), (12, 12)])
+def test_a_pivot_is_a_layer_or_a_share_of_the_depth(pivot, layer):
+    assert (
+        StructKV(pivot=pivot).for_model(Architecture("llama", 9, 3, 64, (None,) * 30), range(3)).pivot
+        == layer
+    )
