@@ -64,7 +64,8 @@ def test_learning_on_own_files(run, folder, tmp_path):
 )
 def test_bad_paths_are_refused_before_the_model_loads(run, tmp_path, extra, message):
     (tmp_path / "old").write_text("precious")
-    code, shown = run("learn", "./no-such-model", *extra)
+    (tmp_path / "config.json").write_text("would fail to load")
+    code, shown = run("learn", ".", *extra)
     assert code == 1 and message in shown
     assert (tmp_path / "old").read_text() == "precious"
 
