@@ -24,4 +24,5 @@ if __name__ == "__main__":
     model = flexdkv.patch(AutoModelForCausalLM.from_pretrained(name).to(device))
     tokenizer = AutoTokenizer.from_pretrained(name)
     ids = tokenizer("The keeper climbed the tower and", return_tensors="pt").input_ids.to(device)
+    print("Compiling the whole model, which takes minutes the first time")
     print(tokenizer.decode(greedy(model, ids, 30)[0]))

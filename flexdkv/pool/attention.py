@@ -14,7 +14,7 @@ from flexdkv.pool.codec import Operands, widen
 from flexdkv.pool.compiling import per_sequence
 from flexdkv.pool.dense import Scoring, masked_attention, soft_cap
 from flexdkv.pool.layout import LayerState
-from flexdkv.pool.lookup import flat_lookup, in_memory, lookup
+from flexdkv.pool.lookup import flat_lookup, in_memory, lookup, unfused
 from flexdkv.pool.storage import BLOCK
 
 _PLAIN_TOKEN_CHUNK = 256
@@ -133,7 +133,7 @@ def _flex(operands: Operands, mask: BlockMask, scoring: Scoring, *, decoding: bo
 
     k, v = k.flatten(0, 1)[None, None], v.flatten(0, 1)[None, None]
     out: Any = flex_attention(q, k, v, score_mod, mask, scoring.scale, kernel_options=options)
-    return out.to(operands.q.dtype)
+    return (out if q.is_cuda else unfused(out, mask.kv_num_blocks)).to(operands.q.dtype)
 
 
 def kernel_options(q: Tensor, k: Tensor, *, decoding: bool) -> Any:

@@ -12,8 +12,7 @@ import torch
 from torch import Tensor
 
 _INDUCTOR_OPTIONS: dict[str, Any] = {
-    # The CPU's FlexAttention template fails when Inductor offers it an epilogue.
-    "cpu": {"epilogue_fusion": False},
+    "cpu": {},
     # Also turns one-row matrix products into tuned reductions, which run nearer the memory's speed.
     "cuda": {"coordinate_descent_tuning": True},
 }

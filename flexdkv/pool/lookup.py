@@ -1,4 +1,4 @@
-"""Table look-ups for mask and score functions that the CPU's FlexAttention template can compile.
+"""Indexing that the CPU's FlexAttention template can compile, in its mask and score functions and after it.
 
 The template renames its size variables by text substitution, which can corrupt the name of any other size
 in the function. Plain indexing names a table's dynamic sizes: for strides, bounds and negative indices.
@@ -14,6 +14,11 @@ from torch._inductor.inductor_prims import force_stride_order
 def in_memory(flat: Tensor) -> Tensor:
     """Makes Inductor store a 1-D tensor, which it would otherwise recompute wherever it is read."""
     return force_stride_order(flat, (1,))
+
+
+def unfused(out: Tensor, integers: Tensor) -> Tensor:
+    """The template's output, read by an index that depends on data. It fails if Inductor offers it an epilogue."""
+    return out[torch.arange(len(out)) + integers.flatten()[0].clamp(0, 0)]
 
 
 def lookup(table: Tensor, index: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 from reference import assert_close, assert_generates
-from tiny import left_padded, random_ids, random_pattern
+from tiny import left_padded, random_ids, random_pattern, tiny_model
 from torch._dynamo.utils import counters
 from torch._inductor.utils import run_and_get_code
 from torch.profiler import ProfilerActivity, profile
@@ -147,6 +147,20 @@ def test_a_users_own_graph_serves_prompt_after_prompt(make_pair, device):
         assert_close(torch.cat(logits), reference.logits(ids[0], [(0, context)])[context:])
     with pytest.raises(torch._dynamo.exc.Unsupported, match="reserve"):
         step(ids[:, :1].clone(), cache=cache.fork())
+
+
+@pytest.mark.parametrize(("dtype", "kv_dtype"), [(torch.bfloat16, None), (torch.float32, "int8")])
+@torch.no_grad()
+def test_a_users_own_graph_converts_attentions_output(device, dtype, kv_dtype):
+    model = flexdkv.patch(
+        tiny_model(device=device).to(dtype), random_pattern(), kv_dtype=kv_dtype, compile=False
+    )
+    ids = random_ids(301, device=device)
+    cache = flexdkv.prefill(model, ids[:, :-1])
+    expected = model(ids[:, -1:], cache=cache.fork()).logits
+    cache.reserve(1)
+    logits = torch.compile(model.forward, fullgraph=True)(ids[:, -1:].clone(), cache=cache).logits
+    assert (logits - expected).norm() < 0.03 * expected.norm()
 
 
 def test_generate_works_over_a_forward_that_the_user_compiled(make_pair, device):
