@@ -71,6 +71,18 @@ def test_the_readme_question_is_answered_from_a_pruned_cache(run):
     assert "tokens/s" in err
 
 
+@pytest.mark.parametrize(("options", "compiles"), [([], False), (["--compile"], True), (["Why?"], True)])
+def test_only_a_tiny_job_skips_compilation(run, folder, monkeypatch, options, compiles):
+    def patch(model, **arguments):
+        raise ValueError(f"compile={arguments['compile']}")
+
+    monkeypatch.setattr(flexdkv, "patch", patch)
+    assert (
+        f"compile={compiles}"
+        in run("ask", folder / "document.txt", "Who?", "--model", folder / "model", *options)[2]
+    )
+
+
 def test_each_answer_is_the_references(ask, folder, tokenizer):
     reference = Reference(AutoModelForCausalLM.from_pretrained(folder / "model"), random_pattern(4, bins=120))
     expected = ""

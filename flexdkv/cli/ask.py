@@ -22,6 +22,10 @@ from flexdkv.cli.models import (
 )
 
 _MOST_BYTES_PER_TOKEN = 100  # a file past this many for each token of the window is refused unread
+_TINY_TEXT, _TINY_ANSWERS = (
+    1024,
+    200,
+)  # tokens; within both, even loading compiled kernels costs more than it saves
 
 
 def ask(
@@ -44,7 +48,10 @@ def ask(
         Path | None, Option(help="Keep the document's cache in this file for the next run.")
     ] = None,
     max_new_tokens: Annotated[int, Option(min=1)] = 200,
-    compile: Annotated[bool, Option(help="Generate kernels, which needs a C++ compiler.")] = True,
+    compile: Annotated[
+        bool | None,
+        Option(help="Generate kernels, which needs a C++ compiler. Default: unless the job is tiny."),
+    ] = None,
     dtype: DtypeOption = Dtype.auto,
     device: DeviceOption = None,
 ) -> None:
@@ -64,6 +71,12 @@ def ask(
         conversation = _open(file, model)
         for question in questions or ():
             conversation.prompt(question)  # refuses one that does not fit
+        if compile is None:
+            tiny = (
+                len(conversation.context) <= _TINY_TEXT
+                and 0 < len(questions or ()) * max_new_tokens <= _TINY_ANSWERS
+            )
+            compile = not tiny
         loaded = patch(load_model(model, dtype, device)[0], **arguments, keep=keep, compile=compile)
 
     decoder = find_decoder(loaded)
