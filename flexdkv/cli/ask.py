@@ -22,10 +22,8 @@ from flexdkv.cli.models import (
 )
 
 _MOST_BYTES_PER_TOKEN = 100  # a file past this many for each token of the window is refused unread
-_TINY_TEXT, _TINY_ANSWERS = (
-    1024,
-    200,
-)  # tokens; within both, even loading compiled kernels costs more than it saves
+# Tokens. Within both, even loading compiled kernels takes longer than they save.
+_TINY_TEXT, _TINY_ANSWERS = 1024, 200
 
 
 def ask(
@@ -72,11 +70,8 @@ def ask(
         for question in questions or ():
             conversation.prompt(question)  # refuses one that does not fit
         if compile is None:
-            tiny = (
-                len(conversation.context) <= _TINY_TEXT
-                and 0 < len(questions or ()) * max_new_tokens <= _TINY_ANSWERS
-            )
-            compile = not tiny
+            answers = len(questions or ()) * max_new_tokens  # none for a chat, which may go on for long
+            compile = not (len(conversation.context) <= _TINY_TEXT and 0 < answers <= _TINY_ANSWERS)
         loaded = patch(load_model(model, dtype, device)[0], **arguments, keep=keep, compile=compile)
 
     decoder = find_decoder(loaded)
