@@ -16,7 +16,7 @@ _FASTEST_FIRST = [
     SDPBackend.MATH,
 ]
 _LONG_PROMPT = 8192  # cuDNN builds a plan for each new length, which a shorter prompt does not repay
-_QUERY_CHUNK = 128  # bounds the scores held at once where no fused kernel applies
+_QUERY_CHUNK = 256  # bounds the scores held at once; but oneDNN keeps generated code for each size of product
 
 
 class Scoring(NamedTuple):
