@@ -18,7 +18,10 @@ def in_memory(flat: Tensor) -> Tensor:
 
 def unfused(out: Tensor, integers: Tensor) -> Tensor:
     """The template's output, read by an index that depends on data. It fails if Inductor offers it an epilogue."""
-    return out[..., torch.arange(out.shape[-1]) + integers.flatten()[0].clamp(0, 0)]
+    zero = integers.flatten()[0].clamp(0, 0)
+    if len(out) == 1:  # Inductor drops an index into a dimension of size 1
+        return out[..., torch.arange(out.shape[-1]) + zero]
+    return out[torch.arange(len(out)) + zero]
 
 
 def lookup(table: Tensor, index: Tensor) -> Tensor:
