@@ -20,6 +20,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import flexdkv
 from flexdkv.hf import graph
 from flexdkv.hf.engine import Engine
+from flexdkv.hf.linear import head_forward
 from flexdkv.pool import compiling
 
 
@@ -161,6 +162,13 @@ def test_a_users_own_graph_converts_attentions_output(device, dtype, kv_dtype):
     cache.reserve(1)
     logits = torch.compile(model.forward, fullgraph=True)(ids[:, -1:].clone(), cache=cache).logits
     assert (logits - expected).norm() < 0.03 * expected.norm()
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (3, 1), (2, 2), (17, 1)])
+@torch.no_grad()
+def test_a_large_output_layer_gives_the_stock_logits(shape):
+    head, hidden = torch.nn.Linear(64, 2**14), torch.randn(*shape, 64)
+    assert_close(head_forward(head, hidden), head(hidden))
 
 
 def test_generate_works_over_a_forward_that_the_user_compiled(make_pair, device):
