@@ -177,6 +177,9 @@ class PackedCache(Cache):
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         self.batch_select_indices(beam_idx)
+        # What the next step would do first, but cannot inside a user's graph.
+        self.make_room(1)
+        self.reserve(0)
 
     def update(self, *args: Any, **kwargs: Any) -> Any:
         raise ValueError("a PackedCache works only with a model that flexdkv.patch has patched")

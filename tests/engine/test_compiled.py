@@ -164,6 +164,19 @@ def test_a_users_own_graph_converts_attentions_output(device, dtype, kv_dtype):
     assert (logits - expected).norm() < 0.03 * expected.norm()
 
 
+@pytest.mark.parametrize("kv_dtype", [None, "int8"])
+@torch.no_grad()
+def test_reordered_beams_are_ready_for_a_users_own_graph(device, kv_dtype):
+    model = flexdkv.patch(tiny_model(device=device), random_pattern(), kv_dtype=kv_dtype, compile=False)
+    ids = random_ids(300, device=device)
+    cache = flexdkv.prefill(model, ids)
+    cache.batch_repeat_interleave(2)
+    for _ in range(140):  # past a block's edge, and past the first reserve
+        cache.reorder_cache(torch.tensor([1, 0]))
+        assert cache.is_traceable()
+        model(ids[0, :2, None], cache=cache)
+
+
 @pytest.mark.parametrize("shape", [(1, 1), (3, 1), (2, 2), (17, 1)])
 @torch.no_grad()
 def test_a_large_output_layer_gives_the_stock_logits(shape):
