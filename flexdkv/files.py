@@ -46,9 +46,15 @@ def check_writable(path: Path, overwrite: bool) -> None:
 
 
 def write_tensors(
-    path: PathLike, kind: str, version: int, tensors: Mapping[str, torch.Tensor], header: Mapping[str, Any]
+    path: PathLike,
+    kind: str,
+    version: int,
+    tensors: Mapping[str, torch.Tensor],
+    header: Mapping[str, Any],
+    *,
+    private: bool = False,
 ) -> None:
-    """Save tensors and a JSON header as a `flexdkv.<kind>` file."""
+    """Save tensors and a JSON header as a `flexdkv.<kind>` file; if `private`, for its owner alone."""
     on_host = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
     text = json.dumps(header, sort_keys=True)
     metadata = {
@@ -58,7 +64,7 @@ def write_tensors(
         "crc32": _checksum(on_host, text),
     }
     with replacing(path) as scratch:
-        scratch.touch(0o600 if kind == "cache" else 0o666)  # a cache gives its text away
+        scratch.touch(0o600 if private else 0o666)
         mode = scratch.stat().st_mode
         save_file(on_host, scratch, metadata)
         scratch.chmod(mode)  # safetensors ignores the umask

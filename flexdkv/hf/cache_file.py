@@ -56,7 +56,7 @@ def write_cache(path: PathLike, contents: Contents) -> None:
         "layers": layers,
         "info": contents.info,
     }
-    write_tensors(path, "cache", FORMAT_VERSION, tensors, header)
+    write_tensors(path, "cache", FORMAT_VERSION, tensors, header, private=True)  # it gives its text away
 
 
 def read_cache(path: PathLike) -> Contents:
