@@ -159,7 +159,7 @@ def test_packing_keeps_exactly_the_rules_tokens_and_little_room(compiled, device
 @given(
     length=contexts,
     softcap=st.sampled_from([None, 2.0]),
-    window=st.sampled_from([None, 1, 127, 128, 129, 300]),
+    window=st.sampled_from([None, 1, 127, 128, 129, 255, 256, 257, 300]),
 )
 def test_prefill_attention_equals_the_dense_reference(attention, device, length, softcap, window):
     q, (k, v) = (
