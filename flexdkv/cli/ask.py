@@ -140,7 +140,7 @@ def _read(conversation: Any, model: Any, path: Path | None, settings: str) -> No
         conversation.read_with(model)
         return
     from flexdkv import PackedCache
-    from flexdkv.evaluation.journal import model_digest
+    from flexdkv.hf.digests import model_digest
     from flexdkv.hf.patching import engine_of
 
     # A cache's own check of the weights forgives rounding, and so would pass a light fine-tune.

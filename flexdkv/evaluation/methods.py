@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from flexdkv.evaluation.journal import digest, model_digest
 from flexdkv.evaluation.kvzip import fit_kvzip
 from flexdkv.files import PathLike
+from flexdkv.hf.digests import digest, model_digest
 from flexdkv.hf.support import inspect_model, window_of
 from flexdkv.learning import learn
 from flexdkv.learning.recipe import Progress

@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 
 from flexdkv.evaluation import answers
-from flexdkv.evaluation.journal import Entry, Journal, digest, model_digest
+from flexdkv.evaluation.journal import Entry, Journal
 from flexdkv.evaluation.methods import Bench, Patched, Setup, Variant
 from flexdkv.evaluation.packing import pack_by_method, pack_context
 from flexdkv.evaluation.probes import Probe
 from flexdkv.hf.cache import PackedCache
 from flexdkv.hf.context import Context, record_context
+from flexdkv.hf.digests import digest, model_digest
 from flexdkv.hf.patching import engine_of, patch, prefill
 from flexdkv.hf.support import input_device
 from flexdkv.pattern import Pattern
