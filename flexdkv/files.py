@@ -70,8 +70,10 @@ def write_tensors(
         scratch.chmod(mode)  # safetensors ignores the umask
 
 
-def read_tensors(path: PathLike, kind: str, version: int) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
-    """Read what `write_tensors` wrote; anything else is a ValueError that names the cause."""
+def read_tensors(
+    path: PathLike, kind: str, newest_version: int
+) -> tuple[dict[str, torch.Tensor], dict[str, Any], int]:
+    """The tensors, header and version that `write_tensors` wrote; anything else is a ValueError."""
     if not Path(path).is_file():
         raise FileNotFoundError(f"no {kind} file at {path}")
     try:
@@ -79,10 +81,10 @@ def read_tensors(path: PathLike, kind: str, version: int) -> tuple[dict[str, tor
             metadata = file.metadata() or {}
             if metadata.get("format") != f"flexdkv.{kind}":
                 raise ValueError(f"{path} is not a flexdkv {kind} file")
-            if metadata.get("version") != str(version):
+            if metadata.get("version") not in map(str, range(1, newest_version + 1)):
                 raise ValueError(
                     f"{path} has {kind} format version {metadata.get('version')!r}, and this release reads "
-                    f"version {version}: upgrade flexdkv"
+                    f"up to version {newest_version}: upgrade flexdkv"
                 )
             # Cloned, because a mapped tensor would change or fault if the file were overwritten.
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
@@ -90,7 +92,13 @@ def read_tensors(path: PathLike, kind: str, version: int) -> tuple[dict[str, tor
         raise ValueError(f"{path} is damaged or is not a {kind} file: {error}") from None
     if metadata.get("crc32") != _checksum(tensors, metadata.get("header", "")):
         raise ValueError(f"{path} is damaged: its checksum does not match its contents")
-    return tensors, json.loads(metadata["header"])
+    try:
+        header = json.loads(metadata.get("header", ""))
+    except (ValueError, RecursionError):
+        header = None
+    if not isinstance(header, dict):
+        raise ValueError(f"{path} is damaged: its header is not a JSON object")
+    return tensors, header, int(metadata["version"])
 
 
 def read_text(path: PathLike) -> str:

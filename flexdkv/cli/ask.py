@@ -1,6 +1,5 @@
 """`flexdkv ask`."""
 
-import hashlib
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -78,7 +77,7 @@ def ask(
     engine, reading = decoder.flexdkv, f"Reading {len(conversation.context):,} tokens"
     if not engine.selector.needs_question:
         with _layer_progress(decoder, reading):
-            _read(conversation, loaded, cache, repr((engine.selector.identity(), engine.codec, loaded.dtype)))
+            _read(conversation, loaded, cache, (engine.selector.identity(), engine.codec))
         _report_size(conversation.read, loaded)
         if compile:
             with working("Compiling (slow only the first time)"):
@@ -134,32 +133,27 @@ def _open(file: Path, model: str) -> Any:
     return conversation
 
 
-def _read(conversation: Any, model: Any, path: Path | None, settings: str) -> None:
+def _read(conversation: Any, model: Any, path: Path | None, settings: object) -> None:
     """Prefill, unless `path` holds this very document as this very model would store it."""
     if path is None:
         conversation.read_with(model)
         return
     from flexdkv import PackedCache
-    from flexdkv.hf.digests import model_digest
     from flexdkv.hf.patching import engine_of
+    from flexdkv.identity import digest, model_identity
 
-    # A cache's own check of the weights forgives rounding, and so would pass a light fine-tune.
-    keys = {
-        "document": hashlib.sha256(repr((conversation.context, settings)).encode()).hexdigest(),
-        "weights": model_digest(model),
-    }
+    key = digest(conversation.context, settings, model_identity(model.get_decoder()))
     if path.exists():
         saved = PackedCache.load(path)  # refuses any other file, so that it is not overwritten
         if "document" not in saved.info:
             raise ValueError(f"{path} was not written by flexdkv ask: choose another --cache")
         assert saved.origin is not None
-        same = all(saved.info.get(name, key) == key for name, key in keys.items())
-        if same and not engine_of(model).origin.misfit(saved.origin):
+        if saved.info["document"] == key and not engine_of(model).origin.misfit(saved.origin):
             conversation.read = saved
             console.print(f"Read the cache from {path}")
             return
         console.print(f"{path} holds another document, model or setting; replacing it")
-    conversation.read_with(model).info |= keys
+    conversation.read_with(model).info["document"] = key
     conversation.read.save(path)
 
 

@@ -31,6 +31,6 @@ def open_pattern(source: str, keep: float | None, **options: Any) -> "Pattern":
 
     options = {name: value for name, value in options.items() if value is not None}
     pattern = None if options or Path(source).exists() else find_shipped(source)
-    if pattern is None or not f"/{pattern.info.get('model')}".lower().endswith(f"/{source}".lower()):
+    if pattern is None:
         pattern = load_pattern(source, **options)
     return pattern if keep is None else pattern.at(keep)

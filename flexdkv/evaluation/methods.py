@@ -11,8 +11,8 @@ import torch
 
 from flexdkv.evaluation.kvzip import fit_kvzip
 from flexdkv.files import PathLike
-from flexdkv.hf.digests import digest, model_digest
 from flexdkv.hf.support import inspect_model, window_of
+from flexdkv.identity import digest, model_identity, tokenizer_identity
 from flexdkv.learning import learn
 from flexdkv.learning.recipe import Progress
 from flexdkv.learning.team import Team
@@ -32,7 +32,7 @@ _REMAINDER_BLOCK = 64
 class Patched:
     """A method that is more than a static pattern, so it cannot share a batch with the others."""
 
-    arguments: dict[str, Any]  # for `patch`; their reprs must tell one setting from another
+    arguments: dict[str, Any]  # for `patch`
 
 
 Setup = Pattern | Patched
@@ -70,6 +70,7 @@ class Bench:
 
     def __post_init__(self) -> None:
         self.architecture = inspect_model(self.model)
+        self.identity = digest(model_identity(self.model, fresh=True), tokenizer_identity(self.tokenizer))
         self.dense = self.windowed(ANY_LENGTH)
 
     @cached_property
@@ -77,7 +78,7 @@ class Bench:
         return self.load(self.source)
 
     def load(self, source: Pattern | PathLike | None) -> Pattern:
-        return pattern_for(source, self.model.name_or_path, self.architecture)
+        return pattern_for(source, self.model, self.architecture)
 
     def windowed(self, window: int) -> Pattern:
         pattern = streaming_llm(self.architecture.layers, self.architecture.kv_heads, window, _STREAMING_SINK)
@@ -88,10 +89,7 @@ class Bench:
 
     def fitted(self, name: str, fit: Callable[[Path], Pattern]) -> Pattern:
         """What `fit` gives, computed once for this model and length. It is passed a checkpoint's path."""
-        path, team = (
-            self.folder / f"{name}-{digest(model_digest(self.model), self.length)[:8]}.safetensors",
-            Team(),
-        )
+        path, team = self.folder / f"{name}-{digest(self.identity, self.length)}.safetensors", Team()
         saved = team.from_leader(lambda: Pattern.read(path) if path.exists() else None)
         checkpoint = path.with_suffix(".checkpoint")
         pattern = saved or fit(checkpoint)

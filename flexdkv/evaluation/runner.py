@@ -16,9 +16,9 @@ from flexdkv.evaluation.packing import pack_by_method, pack_context
 from flexdkv.evaluation.probes import Probe
 from flexdkv.hf.cache import PackedCache
 from flexdkv.hf.context import Context, record_context
-from flexdkv.hf.digests import digest, model_digest
 from flexdkv.hf.patching import engine_of, patch, prefill
 from flexdkv.hf.support import input_device
+from flexdkv.identity import digest
 from flexdkv.pattern import Pattern
 
 
@@ -48,7 +48,7 @@ class Runner:
         self, bench: Bench, variants: Sequence[Variant], journal: Journal, protocol: Protocol
     ) -> None:
         self.bench, self.variants, self.journal, self.protocol = bench, variants, journal, protocol
-        self.model, self.model_key = bench.model, model_digest(bench.model)
+        self.model = bench.model
         self._patch_dense()
 
     @torch.no_grad()
@@ -73,8 +73,10 @@ class Runner:
         """For probes with one context and boundary."""
         ids, done = probes[0].prompt[: probes[0].boundary], self.journal.entries
         setups = [variant.setup(len(ids)) for variant in self.variants]
-        setup_keys = [digest(setup if isinstance(setup, Pattern) else setup.arguments) for setup in setups]
-        probe_keys = [digest(self.model_key, p.kind, p.prompt, p.boundary, p.target, p.limit) for p in probes]
+        setup_keys = list(map(_setup_key, setups))
+        probe_keys = [
+            digest(self.bench.identity, p.kind, p.prompt, p.boundary, p.target, p.limit) for p in probes
+        ]
         missing = {
             key: setup
             for key, setup in zip(setup_keys, setups, strict=True)
@@ -143,6 +145,13 @@ class Runner:
     def _patch_dense(self) -> None:
         """The patched pattern governs later turns, so with this one no question is ever pruned."""
         patch(self.model, self.bench.dense, compile=self.protocol.compile)
+
+
+def _setup_key(setup: Setup) -> str:
+    """Patterns that keep the same tokens share their measurements, whatever their scores."""
+    if isinstance(setup, Pattern):
+        return digest(setup.block, setup.sink, setup.recent, setup.bits)
+    return digest(setup.arguments)
 
 
 def _batches(shares: dict[str, float], room: float) -> Iterator[dict[str, float]]:

@@ -60,7 +60,7 @@ def write_cache(path: PathLike, contents: Contents) -> None:
 
 
 def read_cache(path: PathLike) -> Contents:
-    tensors, header = read_tensors(path, "cache", FORMAT_VERSION)
+    tensors, header, _ = read_tensors(path, "cache", FORMAT_VERSION)
     try:
         origin = Origin.from_json(header["origin"])
         positions, real = tensors["positions"].numpy(), tensors.get("real")

@@ -42,7 +42,7 @@ def build_engine(model: Any, pattern: Any, keep: float | None, kv_dtype: Any, co
         selector: Selector = KeepAll()
         codec = pattern if keep is None else pattern.at(keep)
     else:
-        selector = _selector(pattern, model.name_or_path, architecture)
+        selector = _selector(pattern, model, architecture)
         selector = selector if keep is None else selector.at(keep)
     if codec is not None:
         codec = codec.for_model(architecture, rotation_of(model), pruned=not isinstance(selector, KeepAll))
@@ -78,7 +78,7 @@ def _storage(kv_dtype: Any) -> tuple[SlotCodec, Codec | None]:
     return SLOT_CODECS[kv_dtype], None
 
 
-def _selector(pattern: Any, model_name: str, architecture: Architecture) -> Selector:
+def _selector(pattern: Any, model: Any, architecture: Architecture) -> Selector:
     if isinstance(pattern, Selector):
         return pattern
     if not isinstance(pattern, Pattern | str | os.PathLike | None):
@@ -86,4 +86,4 @@ def _selector(pattern: Any, model_name: str, architecture: Architecture) -> Sele
             f"pattern must be a Pattern, a path, a Hub name or a method such as StructKV(), not {pattern!r}"
         )
     # With the model's architecture, `keep` counts sliding layers rightly.
-    return ByDistance(replace(pattern_for(pattern, model_name, architecture), architecture=architecture))
+    return ByDistance(replace(pattern_for(pattern, model, architecture), architecture=architecture))

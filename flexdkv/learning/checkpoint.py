@@ -25,7 +25,7 @@ class Checkpoint:
         """The steps done and the saved tensors, if a run was interrupted."""
         if not self.path.exists():
             return None
-        tensors, header = read_tensors(self.path, _KIND, _VERSION)
+        tensors, header, _ = read_tensors(self.path, _KIND, _VERSION)
         if changed := [
             name for name, value in self.settings.items() if header["settings"].get(name) != value
         ]:

@@ -1,7 +1,6 @@
 """`learn`: check the request, train a recipe, measure the result and choose its default budget."""
 
 import warnings
-import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -12,6 +11,7 @@ from torch import nn
 
 from flexdkv.files import PathLike
 from flexdkv.hf.support import inspect_model, window_of
+from flexdkv.identity import digest, landmarks, model_identity, tokenizer_identity
 from flexdkv.learning import default, paper, table, text
 from flexdkv.learning.checkpoint import Checkpoint
 from flexdkv.learning.documents import Writer
@@ -118,16 +118,23 @@ def learn(
             "length": length,
             "steps": chosen.steps,
             "seed": seed,
-            "text": f"{zlib.crc32(''.join(fillers).encode()):08x}",
+            "text": digest(fillers),
         }
-        geometry = {
-            "architecture": str(architecture),
-            "block": blank.block,
-            "sink": blank.sink,
-            "recent": blank.recent,
+        saved = None
+        if checkpoint is not None:
+            inputs = {
+                "model": model_identity(model, fresh=True),  # not its name, which a copy does not share
+                "tokenizer": tokenizer_identity(tokenizer),
+                "block": blank.block,
+                "sink": blank.sink,
+                "recent": blank.recent,
+            }
+            saved = Checkpoint(checkpoint, settings | inputs)
+        train(chosen, shop, saved)
+        info = settings | {
+            "prefills": sum(team.gather(shop.recordings.prefills)),
+            "landmarks": landmarks(model),
         }
-        train(chosen, shop, None if checkpoint is None else Checkpoint(checkpoint, settings | geometry))
-        info = settings | {"prefills": sum(team.gather(shop.recordings.prefills))}
         pattern = replace(chosen.pattern(), info=info)
         shop.recordings.clear()
         if recipe == "default":

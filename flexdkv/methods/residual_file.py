@@ -18,7 +18,7 @@ def write_codec(
 
 
 def read_codec(path: PathLike, architecture: Architecture) -> dict[int, dict[str, Tensor]]:
-    tensors, header = read_tensors(path, "codec", FORMAT_VERSION)
+    tensors, header, _ = read_tensors(path, "codec", FORMAT_VERSION)
     if (fitted_for := Architecture.from_json(header["architecture"])) != architecture:
         raise ValueError(f"the codec is for {fitted_for}, but the model is {architecture}")
     weights: dict[int, dict[str, Tensor]] = {}

@@ -182,7 +182,7 @@ class Pattern:
     @classmethod
     def read(cls, path: PathLike) -> "Pattern":
         """Read a file that `save` wrote."""
-        tensors, header = read_tensors(path, "pattern", FORMAT_VERSION)
+        tensors, header, _ = read_tensors(path, "pattern", FORMAT_VERSION)
         try:
             architecture = (
                 None if header["architecture"] is None else Architecture.from_json(header["architecture"])

@@ -9,6 +9,7 @@ from typing import Any
 
 from flexdkv.architecture import Architecture
 from flexdkv.files import PathLike
+from flexdkv.identity import descends_from
 from flexdkv.pattern import hub
 from flexdkv.pattern.published import PICKLE_SUFFIXES, TABLE_SUFFIXES, merge_query_heads, reader_for
 from flexdkv.pattern.rule import Pattern
@@ -38,10 +39,10 @@ def load_pattern(source: PathLike, architecture: Architecture | None = None, **o
     return reader(**options)
 
 
-def pattern_for(source: Pattern | PathLike | None, model_name: str, architecture: Architecture) -> Pattern:
+def pattern_for(source: Pattern | PathLike | None, model: Any, architecture: Architecture) -> Pattern:
     """The pattern that `patch` was given, checked against the model; None means the shipped one."""
     if source is None:
-        source = shipped_pattern(model_name)
+        source = _shipped_for(model, architecture)
     pattern = source if isinstance(source, Pattern) else load_pattern(source, architecture)
     if pattern.architecture is None and (query_heads := pattern.info.get("query_heads")):
         if query_heads != architecture.query_heads:
@@ -52,22 +53,35 @@ def pattern_for(source: Pattern | PathLike | None, model_name: str, architecture
     return pattern if pattern.architecture else replace(pattern, architecture=architecture)
 
 
-def shipped_pattern(model_name: str) -> Pattern:
-    """The pattern shipped for a model, by its Hub name or the path of a copy of it."""
-    if pattern := find_shipped(model_name):
+def shipped_pattern(name: str) -> Pattern:
+    """The pattern shipped for the model of this Hub name, with or without its owner."""
+    if pattern := find_shipped(name):
         return pattern
-    raise ValueError(
-        f"no pattern ships for {model_name or 'this model'}; "
-        f"learn one with `flexdkv learn {model_name or 'MODEL'}` and pass its path"
+    raise _none_ships(name)
+
+
+def find_shipped(name: str) -> Pattern | None:
+    return next((p for p in _shipped() if f"/{p.info['model']}".lower().endswith(f"/{name}".lower())), None)
+
+
+def _shipped_for(model: Any, architecture: Architecture) -> Pattern:
+    """By the weights, since a folder's name says nothing of what it holds."""
+    for pattern in _shipped():
+        if pattern.architecture == architecture and descends_from(model, pattern.info["landmarks"]):
+            return pattern
+    raise _none_ships(model.name_or_path)
+
+
+def _shipped() -> list[Pattern]:
+    names = sorted(map(str, files("flexdkv.shipped").iterdir()))
+    return [Pattern.read(name) for name in names if name.endswith(".safetensors")]
+
+
+def _none_ships(name: str) -> ValueError:
+    return ValueError(
+        f"no pattern ships for {name or 'this model'}; "
+        f"learn one with `flexdkv learn {name or 'MODEL'}` and pass its path"
     )
-
-
-def find_shipped(model_name: str) -> Pattern | None:
-    for file in files("flexdkv.shipped").iterdir():
-        stem = file.name.removesuffix(".safetensors")
-        if stem != file.name and stem.lower() in model_name.lower():
-            return Pattern.read(str(file))
-    return None
 
 
 def _is_hub_name(source: PathLike) -> bool:

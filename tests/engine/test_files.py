@@ -52,7 +52,7 @@ def test_any_damage_is_refused_or_harmless(kind, tmp_path, data):
     except ValueError as error:
         assert "damaged.safetensors" in str(error)
     else:  # such as other white space in the header
-        tensors, header = read_tensors(path, kind, 1)
+        tensors, header, _ = read_tensors(path, kind, 1)
         torch.testing.assert_close(tensors, read_tensors(saved(kind), kind, 1)[0], atol=0, rtol=0)
         assert header == read_tensors(saved(kind), kind, 1)[1]
 
@@ -61,7 +61,7 @@ def test_any_damage_is_refused_or_harmless(kind, tmp_path, data):
 @settings(max_examples=150)
 @given(data=st.data())
 def test_nonsense_under_a_good_checksum_is_refused_or_safe_to_use(kind, tmp_path, data):
-    tensors, header = read_tensors(saved(kind), kind, 1)
+    tensors, header, _ = read_tensors(saved(kind), kind, 1)
     name = data.draw(st.sampled_from([*sorted(tensors), *sorted(header)]))
     if name in header:
         header[name] = data.draw(st.sampled_from([None, -1, 10**18, "x", [], {}, 1.5]))
@@ -96,7 +96,7 @@ def test_a_header_that_claims_a_huge_size_is_refused(kind, claim, tmp_path):
 
 @kinds
 def test_a_newer_version_another_kind_and_a_missing_file_are_named(kind, tmp_path):
-    write_tensors(tmp_path / "new.safetensors", kind, 2, {}, {})
+    write_tensors(tmp_path / "new.safetensors", kind, 99, {}, {})
     with pytest.raises(ValueError, match="upgrade flexdkv"):
         READERS[kind](tmp_path / "new.safetensors")
     with pytest.raises(ValueError, match=f"not a flexdkv {kind}"):
