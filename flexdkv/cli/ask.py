@@ -74,7 +74,7 @@ def ask(
         loaded = patch(load_model(model, dtype, device)[0], **arguments, keep=keep, compile=compile)
 
     decoder = find_decoder(loaded)
-    engine, reading = decoder.flexdkv, f"Reading {len(conversation.context):,} tokens"
+    engine, reading = decoder.flexdkv.runner.settings, f"Reading {len(conversation.context):,} tokens"
     if not engine.selector.needs_question:
         with _layer_progress(decoder, reading):
             _read(conversation, loaded, cache, (engine.selector.identity(), engine.codec))
@@ -139,7 +139,7 @@ def _read(conversation: Any, model: Any, path: Path | None, settings: object) ->
         conversation.read_with(model)
         return
     from flexdkv import PackedCache
-    from flexdkv.hf.patching import engine_of
+    from flexdkv.hf.patching import settings_of
     from flexdkv.identity import digest, model_identity
 
     key = digest(conversation.context, settings, model_identity(model.get_decoder()))
@@ -148,7 +148,7 @@ def _read(conversation: Any, model: Any, path: Path | None, settings: object) ->
         if "document" not in saved.info:
             raise ValueError(f"{path} was not written by flexdkv ask: choose another --cache")
         assert saved.origin is not None
-        if saved.info["document"] == key and not engine_of(model).origin.misfit(saved.origin):
+        if saved.info["document"] == key and not settings_of(model).origin.misfit(saved.origin):
             conversation.read = saved
             console.print(f"Read the cache from {path}")
             return

@@ -8,14 +8,14 @@ from torch.nn.functional import kl_div
 
 from flexdkv.evaluation.probes import Probe
 from flexdkv.hf.cache import PackedCache
-from flexdkv.hf.patching import engine_of
+from flexdkv.hf.patching import settings_of
 from flexdkv.hf.support import input_device
 
 
 def forced_logits(model: Any, cache: PackedCache, prompt: list[int], target: list[int]) -> Tensor:
     """[sequences, len(target), vocabulary]: the predictions for `target`, each given the tokens before it."""
     ids = _batch(model, cache, (prompt + target[:-1])[cache.get_seq_length() :])
-    if not engine_of(model).reads_selectively:
+    if not settings_of(model).reads_selectively:
         return model(ids, cache=cache.fork(), logits_to_keep=len(target)).logits
     # As in `generate`: a pass of several tokens would read everything, and flatter the method.
     cache, passes = cache.fork(), ids.split([ids.shape[1] - len(target) + 1, *[1] * (len(target) - 1)], 1)

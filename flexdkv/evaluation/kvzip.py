@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from flexdkv.attention.dense import Scoring, causal_attention, soft_cap
 from flexdkv.hf.prompt import render
 from flexdkv.hf.routing import run_decoder
 from flexdkv.hf.support import input_device
@@ -13,7 +14,6 @@ from flexdkv.learning.documents import Writer
 from flexdkv.learning.text import training_texts
 from flexdkv.pattern import Pattern
 from flexdkv.pattern.baselines import kvzip
-from flexdkv.pool.dense import Scoring, causal_attention, soft_cap
 
 CHUNK = 2000  # tokens that KVzip has the model repeat at a time
 _LEAST_SINK = 4  # the first tokens draw attention whatever they say

@@ -2,28 +2,28 @@
 
 from collections.abc import Callable, Sequence
 
-import torch
+import numpy as np
 from torch import Tensor, nn
 
+from flexdkv.attention.dense import Scoring
+from flexdkv.cache.turn import empty_batch
+from flexdkv.engine.prefill import Prefill
+from flexdkv.engine.settings import Settings
 from flexdkv.hf.cache import PackedCache
 from flexdkv.hf.context import Context
-from flexdkv.hf.engine import Engine
-from flexdkv.hf.patching import engine_of
-from flexdkv.hf.prefill import Prefill
-from flexdkv.hf.support import input_device
+from flexdkv.hf.patching import settings_of
+from flexdkv.hf.routing import find_decoder
 from flexdkv.methods.distance import ByDistance
 from flexdkv.methods.seams import LayerPrompt, Selector
 from flexdkv.pattern import Pattern
-from flexdkv.pool.attention import Step
-from flexdkv.pool.compiling import compile_settings
-from flexdkv.pool.dense import Scoring
 
 
 def pack_context(model: nn.Module, context: Context, patterns: Sequence[Pattern]) -> PackedCache:
     """A cache with one sequence for each pattern, all from one recorded context."""
-    engine = engine_of(model)
+    settings = settings_of(model)
     selectors = [
-        ByDistance(pattern).for_model(engine.origin.architecture, engine.origin.heads) for pattern in patterns
+        ByDistance(pattern).for_model(settings.origin.architecture, settings.origin.heads)
+        for pattern in patterns
     ]
     return _pack_recorded(model, context, [k for k, _ in context], selectors)  # patterns look at no query
 
@@ -33,27 +33,29 @@ def pack_by_method(model: nn.Module, context: Context, queries: Sequence[Tensor]
 
     def preview(visit: Callable[[int, LayerPrompt], None], layers: int) -> None:
         for layer, (k, v) in enumerate(context[:layers]):
-            visit(0, LayerPrompt(layer, queries[layer][0], k[0], v[0], _scoring(engine_of(model), layer)))
+            visit(0, LayerPrompt(layer, queries[layer][0], k[0], v[0], _scoring(settings_of(model), layer)))
 
-    selectors = engine_of(model).selector.for_prompts([context[0][0].shape[2]], preview)
+    selectors = settings_of(model).selector.for_prompts([context[0][0].shape[2]], preview)
     return _pack_recorded(model, context, queries, selectors)
 
 
 def _pack_recorded(
     model: nn.Module, context: Context, queries: Sequence[Tensor], selectors: Sequence[Selector]
 ) -> PackedCache:
-    engine, cache = engine_of(model), PackedCache()
-    real = torch.ones(len(selectors), context[0][0].shape[2], dtype=torch.bool, device=input_device(model))
-    with cache.exclusive(), compile_settings():
-        cache.begin(engine.origin, len(selectors), real.device)
-        turn = Prefill(engine, cache, real, list(selectors))
+    settings, cache = settings_of(model), PackedCache()
+    real = np.ones((len(selectors), context[0][0].shape[2]), bool)
+    with cache.exclusive():
+        turn = Prefill(settings, empty_batch(settings.new_pool(), len(selectors)), real, list(selectors))
         for layer, (q, (k, v)) in enumerate(zip(queries, context, strict=True)):
-            turn.store(layer, q, k, v, _scoring(engine, layer))
-        turn.finish()
-        cache.finish_turn(Step.of(cache.position, real), None, pruned=turn.pruned)
+            turn.store(layer, q, k, v, _scoring(settings, layer))
+        cache.batch, cache.origin, cache.patch_key = (
+            turn.finish(),
+            settings.origin,
+            find_decoder(model).flexdkv.key,
+        )
     return cache
 
 
-def _scoring(engine: Engine, layer: int) -> Scoring:
+def _scoring(settings: Settings, layer: int) -> Scoring:
     """For recorded queries, which are already scaled."""
-    return Scoring(1.0, engine.softcap, engine.origin.architecture.windows[layer])
+    return Scoring(1.0, settings.softcap, settings.origin.architecture.windows[layer])

@@ -16,7 +16,7 @@ from flexdkv.evaluation.packing import pack_by_method, pack_context
 from flexdkv.evaluation.probes import Probe
 from flexdkv.hf.cache import PackedCache
 from flexdkv.hf.context import Context, record_context
-from flexdkv.hf.patching import engine_of, patch, prefill
+from flexdkv.hf.patching import patch, prefill, settings_of
 from flexdkv.hf.support import input_device
 from flexdkv.identity import digest
 from flexdkv.pattern import Pattern
@@ -137,7 +137,7 @@ class Runner:
 
     def _pack_patched(self, setup: Patched, ids: list[int], context: Callable[[], Recorded]) -> PackedCache:
         patch(self.model, **setup.arguments, compile=self.protocol.compile)
-        if engine_of(self.model).selector.shortens_prefill:
+        if settings_of(self.model).selector.shortens_prefill:
             return prefill(self.model, torch.tensor([ids]))
         recorded = context().prefix(len(ids))
         return pack_by_method(self.model, recorded.context, recorded.queries or [])

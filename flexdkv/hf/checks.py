@@ -2,15 +2,14 @@
 
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from flexdkv.hf.cache import PackedCache
 from flexdkv.hf.routing import find_decoder
-from flexdkv.hf.tokens import Tokens
 
 
-def check_call(decoder: Any, tokens: Tokens, kwargs: dict[str, Any]) -> None:
-    mask = tokens.attention_mask
+def check_call(decoder: Any, inputs: Tensor, mask: Any, kwargs: dict[str, Any]) -> None:
     if mask is not None and not (isinstance(mask, Tensor) and mask.ndim == 2):
         raise ValueError(
             "a pruned cache takes only a 2-D attention mask; for a custom mask pass use_cache=False"
@@ -21,29 +20,35 @@ def check_call(decoder: Any, tokens: Tokens, kwargs: dict[str, Any]) -> None:
         )
     if kwargs.get("is_causal") is False:
         raise ValueError("a pruned cache needs causal attention; for is_causal=False pass use_cache=False")
-    if not tokens.inputs.numel():
+    if not inputs.numel():
         raise ValueError("the input has no tokens")
 
 
-def check_continues(cache: PackedCache, tokens: Tokens, *, is_turn: bool) -> None:
-    batch, mask, seen = len(tokens.inputs), tokens.attention_mask, cache.get_seq_length()
-    if cache.layouts and cache.batch_size != batch:
-        raise ValueError(f"the cache holds {cache.batch_size} sequences, but the input has {batch}")
+def real_tokens(cache: PackedCache, inputs: Tensor, mask: Tensor | None, *, checks_past: bool) -> np.ndarray:
+    """Bool [B, T]: which inputs are not padding. Refuses inputs that do not continue the cache."""
+    (size, length), seen = inputs.shape[:2], cache.get_seq_length()
+    if cache.batch is not None and cache.batch_size != size:
+        raise ValueError(f"the cache holds {cache.batch_size} sequences, but the input has {size}")
     if mask is None:
-        return
-    if mask.shape != (batch, seen + tokens.length):
+        return np.ones((size, length), bool)
+    if mask.shape != (size, seen + length):
         raise ValueError(
-            f"attention_mask must cover the {seen} cached and {tokens.length} new tokens of {batch} sequences, "
+            f"attention_mask must cover the {seen} cached and {length} new tokens of {size} sequences, "
             f"but has shape {list(mask.shape)}"
         )
-    if not seen and not mask.any(1).all():
+    real = mask[:, seen:].bool().cpu().numpy().copy()
+    if not seen and not real.any(1).all():
         raise ValueError("a sequence holds nothing but padding")
-    # Not at each step of `generate`, since this waits for the device.
-    if seen and is_turn and (mask[:, :seen].count_nonzero(1).to(cache.position) != cache.position).any():
+    if (
+        checks_past
+        and cache.batch
+        and mask[:, :seen].count_nonzero(1).tolist() != cache.batch.lengths.tolist()
+    ):
         raise ValueError(
             "attention_mask marks other padding than it did when these tokens were cached: pass a mask to both "
             "prefill and generate, which otherwise takes pad tokens for padding"
         )
+    return real
 
 
 def refuse_all_logits(model: Any, args: Any, kwargs: dict[str, Any]) -> None:
@@ -51,7 +56,7 @@ def refuse_all_logits(model: Any, args: Any, kwargs: dict[str, Any]) -> None:
     cache, kept = kwargs.get("cache", kwargs.get("past_key_values")), kwargs.get("logits_to_keep")
     given = (*args[:1], kwargs.get("input_ids"), kwargs.get("inputs_embeds"))
     inputs = next((x for x in given if x is not None), None)
-    if inputs is None or not find_decoder(model).flexdkv.selector.shortens(inputs.shape[1]):
+    if inputs is None or not find_decoder(model).flexdkv.runner.settings.selector.shortens(inputs.shape[1]):
         return
     if cache is None and kwargs.get("use_cache") is False:
         return

@@ -1,30 +1,22 @@
-"""The patched decoder's forward: checks the call, and picks the pass that serves it."""
+"""The patched decoder's forward: checks the call, and hands it to the runner."""
 
-import contextlib
-from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import DynamicCache
-from transformers.modeling_outputs import BaseModelOutputWithPast
 
-from flexdkv.hf import graph
+from flexdkv.cache.metadata import PagedLayer
+from flexdkv.engine.extend import run_paged_layer
+from flexdkv.engine.runner import Runner
+from flexdkv.engine.tokens import RunLayer, Tokens
+from flexdkv.hf.adoption import adopt
 from flexdkv.hf.cache import PackedCache
-from flexdkv.hf.checks import check_call, check_continues, refuse_gradient
-from flexdkv.hf.chunking import StopPass
-from flexdkv.hf.coding import code_aged_tokens
-from flexdkv.hf.decode import Append
-from flexdkv.hf.engine import Engine
-from flexdkv.hf.origin import sample_context
-from flexdkv.hf.overrides import stock
-from flexdkv.hf.prefill import DensePass, LaterTurn, Prefill
-from flexdkv.hf.routing import no_mask
-from flexdkv.hf.tokens import Tokens
-from flexdkv.methods.seams import LayerPrompt
-from flexdkv.pool.attention import Step
-from flexdkv.pool.compiling import compile_settings
-from flexdkv.pool.dense import Scoring
+from flexdkv.hf.checks import check_call, real_tokens, refuse_gradient
+from flexdkv.hf.decoder import DecoderCall
+from flexdkv.hf.private import stock
+from flexdkv.torch_private import assert_on_device
 
 
 def decoder_forward(
@@ -50,25 +42,27 @@ def decoder_forward(
     inputs = inputs_embeds if input_ids is None else input_ids
     if inputs is None or (input_ids is not None and inputs_embeds is not None):
         raise ValueError("pass exactly one of input_ids and inputs_embeds")
-    tokens = Tokens(inputs, attention_mask, position_ids)
     return_dict = kwargs.pop("return_dict", None)
-    if not torch.compiler.is_compiling():
-        output = _forward(decoder, cache, tokens, kwargs)
-    elif isinstance(cache, PackedCache) and cache.origin is decoder.flexdkv.origin and cache.is_traceable():
-        cache.enter_traced(tokens.length)
-        with torch.no_grad():
-            output = _append(decoder, cache, tokens, kwargs)
+    if not torch.compiler.is_dynamo_compiling():
+        forward = _forward
+    elif _can_be_traced(decoder, cache):
+        forward = _forward_in_users_graph
     else:
-        output = _forward_outside_graph(decoder, cache, tokens, kwargs)
+        forward = _forward_outside_graph
+    output = forward(decoder, cache, inputs, attention_mask, position_ids, kwargs)
     return output.to_tuple() if return_dict is False else output
 
 
 def layer_forward(
-    layer: Any, hidden_states: Tensor, *args: Any, flexdkv_pass: Any = None, **kwargs: Any
+    layer: Any, hidden_states: Tensor, *args: Any, flexdkv_run_layer: RunLayer | None = None, **kwargs: Any
 ) -> Tensor:
-    if flexdkv_pass is None:
+    if flexdkv_run_layer is None:
         return stock(layer, "forward")(hidden_states, *args, **kwargs)
-    return flexdkv_pass.run_layer(layer, stock(layer, "forward"), hidden_states, kwargs)
+    if any(x is not None for x in args):
+        raise ValueError(
+            f"{type(layer).__name__} is not supported: it takes inputs of its own for each token"
+        )
+    return flexdkv_run_layer(layer, stock(layer, "forward"), hidden_states, kwargs)
 
 
 def as_packed(cache: Any) -> PackedCache:
@@ -87,20 +81,28 @@ def as_packed(cache: Any) -> PackedCache:
     return cache
 
 
-def _forward(decoder: Any, cache: Any, tokens: Tokens, kwargs: dict[str, Any]) -> Any:
-    cache = as_packed(cache)
-    check_call(decoder, tokens, kwargs)
-    wants_grad, differentiable = torch.is_grad_enabled(), not cache.layouts
-    with cache.exclusive(), compile_settings():
-        if cache.layouts and cache.origin is not decoder.flexdkv.origin:
-            _take_over(decoder, cache)
-        if cache.request and cache.get_seq_length() < cache.request.prompt_end:
-            return _run_prompt(decoder, cache, tokens, kwargs)
-        with torch.set_grad_enabled(wants_grad and differentiable):
-            output = _run(decoder, cache, tokens, kwargs, is_turn=cache.request is None)
+def _forward(
+    decoder: Any, cache: Any, inputs: Tensor, mask: Any, position_ids: Tensor | None, kwargs: dict[str, Any]
+) -> Any:
+    cache, runner, wants_grad = as_packed(cache), decoder.flexdkv.runner, torch.is_grad_enabled()
+    check_call(decoder, inputs, mask, kwargs)
+    with cache.exclusive():
+        differentiable, request, seen = cache.batch is None, cache.request, cache.get_seq_length()
+        if not differentiable and cache.patch_key is not decoder.flexdkv.key:
+            adopt(decoder, cache)
+        cache.patch_key = decoder.flexdkv.key
+        call = DecoderCall(decoder, kwargs, request.memo if request else {})
+        if request and seen < request.prompt_end:
+            output = _run_prompt(runner, cache, call, inputs, mask, position_ids)
+        else:
+            tokens = Tokens(
+                inputs, real_tokens(cache, inputs, mask, checks_past=request is None), position_ids
+            )
+            with torch.set_grad_enabled(wants_grad and differentiable):
+                output = runner.forward(cache, call, tokens, is_turn=request is None and tokens.length > 1)
     if wants_grad and not differentiable:
         output.last_hidden_state.requires_grad_().register_hook(refuse_gradient)
-    return output
+    return type(output)(**{**output, "cache": cache})
 
 
 _forward_outside_graph = torch.compiler.disable(
@@ -110,155 +112,75 @@ _forward_outside_graph = torch.compiler.disable(
 )
 
 
-def _run_prompt(decoder: Any, cache: PackedCache, tokens: Tokens, kwargs: dict[str, Any]) -> Any:
+def _run_prompt(
+    runner: Runner,
+    cache: PackedCache,
+    call: DecoderCall,
+    inputs: Tensor,
+    mask: Any,
+    position_ids: Tensor | None,
+) -> Any:
     """`generate`'s first pass. Beams arrive as copies of one prompt, and drafts may follow the prompt."""
     assert cache.request is not None
-    seen, copies = cache.get_seq_length(), cache.request.copies
-    if seen and tokens.length >= cache.request.prompt_end:  # assisted decoding sends cached tokens again
-        positions = tokens.position_ids
-        if positions is not None and not positions[..., 0].any():
-            tokens = tokens.columns(seen, tokens.length)
-    if cache.batch_size == len(tokens.inputs):
+    seen, copies, everything = cache.get_seq_length(), cache.request.copies, slice(None)
+    is_whole_prompt = seen and inputs.shape[1] >= cache.request.prompt_end
+    if is_whole_prompt and position_ids is not None and not position_ids[..., 0].any():
+        inputs, position_ids = inputs[:, seen:], position_ids[..., seen:]  # assisted decoding resends them
+    if cache.batch_size == len(inputs):
         copies = 1
-    boundary = cache.request.prompt_end - seen
-    output = _run(decoder, cache, tokens.every(copies).columns(0, boundary), kwargs, is_turn=True)
+    elif copies > 1 and not call.may_split(rows=True):
+        cache.batch_repeat_interleave(copies)
+        copies = 1
+    real = real_tokens(cache, inputs[::copies], None if mask is None else mask[::copies], checks_past=True)
+    tokens, boundary = (
+        Tokens(inputs, np.repeat(real, copies, 0), position_ids),
+        cache.request.prompt_end - seen,
+    )
+    output = runner.forward(
+        cache, call, tokens.part(slice(None, None, copies), slice(boundary)), is_turn=True
+    )
     if copies > 1:
         cache.batch_repeat_interleave(copies)
         # `generate` reads only the last token's state, unless it was asked for more.
-        kept = slice(None) if output.hidden_states else slice(-1, None)
+        kept = everything if output.hidden_states else slice(-1, None)
         _combine_states(output, lambda x: x[:, kept].repeat_interleave(copies, 0))
     if tokens.length > boundary:
-        drafts = _run(decoder, cache, tokens.columns(boundary, tokens.length), kwargs, is_turn=False)
+        drafts = runner.forward(cache, call, tokens.part(everything, slice(boundary, None)), is_turn=False)
         _combine_states(output, lambda *parts: torch.cat(parts, 1), drafts)
     return output
 
 
-def _run(decoder: Any, cache: PackedCache, tokens: Tokens, kwargs: dict[str, Any], *, is_turn: bool) -> Any:
-    engine: Engine = decoder.flexdkv
-    check_continues(cache, tokens, is_turn=is_turn)
-    if cache.layouts:
-        code_aged_tokens(engine, cache)
-    if not cache.layouts or (is_turn and engine.selector.prunes_turn(tokens.length)):
-        return _prune_turn(decoder, cache, tokens, kwargs)
-    cache.make_room(tokens.length)
-    if tokens.length == 1 and _can_replay(decoder, cache, tokens, kwargs):
-        output = _replay(decoder, cache, tokens, kwargs)
-    else:
-        output = _append(decoder, cache, tokens, kwargs)
-    cache.record(tokens.length, tokens.attention_mask)
-    return output
-
-
-def _prune_turn(decoder: Any, cache: PackedCache, tokens: Tokens, kwargs: dict[str, Any]) -> Any:
-    engine: Engine = decoder.flexdkv
-    real, chunk = tokens.real(), cache.request and cache.request.chunk
-    with cache.rewriting():
-        first = not cache.layouts
-        if first:
-            cache.begin(engine.origin, len(real), real.device)
-        step = Step.of(cache.position, real)
-        if first:
-            lengths = real.sum(1).tolist()
-            selectors = engine.selector.for_prompts(
-                lengths, lambda *call: _preview(decoder, tokens, step, *call)
-            )
-            turn = Prefill(engine, cache, real, selectors, chunk)
-        else:
-            turn = LaterTurn(engine, cache, real, step, chunk)
-        output = _call_decoder(decoder, tokens, step, turn, kwargs, cache)
-        turn.finish()
-        cache.finish_turn(step, tokens.attention_mask, pruned=turn.pruned)
-    return output
-
-
-def _append(decoder: Any, cache: PackedCache, tokens: Tokens, kwargs: dict[str, Any]) -> Any:
-    step = Step.of(cache.position, tokens.real().to(cache.position.device))
-    if not torch.compiler.is_compiling():
-        step = step.marked()
-    output = _call_decoder(decoder, tokens, step, Append(decoder.flexdkv, cache, step), kwargs, cache)
-    cache.advance(step)  # last, so that an interrupted pass leaves the cache as it was
-    return output
-
-
-def _call_decoder(
-    decoder: Any,
-    tokens: Tokens,
-    step: Step,
-    flexdkv_pass: Any,
-    kwargs: dict[str, Any],
-    cache: PackedCache | None,
-) -> Any:
-    """The model's own forward, with no cache or mask of its own: its layers go through `flexdkv_pass`."""
-    positions = step.position if tokens.position_ids is None else tokens.position_ids
-    if positions.ndim == 2:  # one dtype and memory layout, whoever made them
-        positions = (
-            positions.expand(len(tokens.inputs), -1).long().clone(memory_format=torch.contiguous_format)
-        )
-    output = stock(decoder, "forward")(
-        **{"input_ids" if tokens.inputs.ndim == 2 else "inputs_embeds": tokens.inputs},
-        attention_mask=no_mask(tokens.inputs.device),
-        position_ids=positions,
-        use_cache=False,
-        return_dict=True,
-        flexdkv_pass=flexdkv_pass,
-        **kwargs,
-    )
-    return type(output)(**{**output, "cache": cache})
-
-
-def _can_replay(decoder: Any, cache: PackedCache, tokens: Tokens, kwargs: dict[str, Any]) -> bool:
-    """Only within one `generate` call: between calls, adapters, hooks or weights may change."""
-    engine: Engine = decoder.flexdkv
-    wants_more = decoder.config.output_hidden_states or any(
-        x is not None and x is not False for x in kwargs.values()
-    )
-    if (
-        cache.request is None
-        or wants_more
-        or not (engine.compile and engine.whole_layers and graph.on_gpu(tokens))
-    ):
-        return False
-    return cache.graph is not None or graph.is_capturable(decoder)
-
-
-def _replay(decoder: Any, cache: PackedCache, tokens: Tokens, kwargs: dict[str, Any]) -> Any:
-    tokens = tokens._replace(attention_mask=tokens.real())
-    key = graph.graph_key(tokens), cache.graph_key()
-    if cache.graph is None or cache.graph.key != key:
-        cache.graph = graph.StepGraph(key, tokens)
-    hidden = cache.graph.run(lambda fixed: _append(decoder, cache, fixed, kwargs).last_hidden_state, tokens)
-    return BaseModelOutputWithPast(last_hidden_state=hidden, cache=cache)
-
-
-def _preview(
-    decoder: Any, tokens: Tokens, step: Step, visit: Callable[[int, LayerPrompt], None], layers: int
-) -> None:
-    class Looking(DensePass):
-        def attend(self, module: Any, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
-            for sequence, prompt in self.prompts(module.layer_idx, q, k, v, scoring).items():
-                visit(sequence, prompt)
-            if module.layer_idx + 1 >= layers:
-                raise StopPass
-            return super().attend(module, q, k, v, scoring)
-
-    with torch.no_grad(), contextlib.suppress(StopPass):
-        _call_decoder(decoder, tokens, step, Looking(tokens.real()), {}, None)
-
-
-def _take_over(decoder: Any, cache: PackedCache) -> None:
-    """Accept a cache that was loaded, or made under an earlier `patch`."""
-    assert cache.origin is not None
-    if reason := decoder.flexdkv.origin.misfit(cache.origin):
-        raise ValueError(reason)
-    sample = sample_context(decoder)
-    cache.layouts[0].state().check_dtype(sample[0][1].dtype)
-    cache.move([k.device for k, _ in sample])
-    cache.origin = decoder.flexdkv.origin
-
-
-def _combine_states(output: Any, combine: Callable[..., Tensor], *others: Any) -> None:
+def _combine_states(output: Any, combine: Any, *others: Any) -> None:
     outputs = (output, *others)
     output.last_hidden_state = combine(*(x.last_hidden_state for x in outputs))
     if output.hidden_states:
         layers = zip(*(x.hidden_states for x in outputs), strict=True)
         output.hidden_states = tuple(None if parts[0] is None else combine(*parts) for parts in layers)
+
+
+def _can_be_traced(decoder: Any, cache: Any) -> bool:
+    """Whether a pass needs nothing from the host, so that it can join a user's graph."""
+    if not isinstance(cache, PackedCache) or cache.patch_key is not decoder.flexdkv.key:
+        return False
+    return cache.reservation is not None and cache.request is None and cache.reservation.holds_all_tokens
+
+
+@torch.no_grad()
+def _forward_in_users_graph(
+    decoder: Any, cache: Any, inputs: Tensor, mask: Any, position_ids: Tensor | None, kwargs: dict[str, Any]
+) -> Any:
+    pool, metadata, _, lengths, room = cache.reservation
+    length, cache.was_traced = inputs.shape[1], True
+    assert_on_device(room[0] >= length, "PackedCache is full: call cache.reserve(tokens) first")
+    real = lengths.new_ones(inputs.shape[:2]) if mask is None else (mask[:, -length:] != 0).to(lengths)
+    positions = torch.where(real > 0, lengths[:, None] + real.cumsum(1) - 1, -1).int()
+
+    def run_layer(layer: Any, forward: Any, hidden: Tensor, layer_kwargs: dict[str, Any]) -> Tensor:
+        index = layer.self_attn.layer_idx
+        paged = PagedLayer(pool.format, pool.layers[index], metadata[index])
+        return run_paged_layer(layer, paged, positions, hidden, layer_kwargs)[0]
+
+    output = DecoderCall(decoder, kwargs, {}).run(inputs, position_ids, positions, run_layer)
+    lengths += real.sum(1, dtype=torch.int32)
+    room -= length
+    return type(output)(**{**output, "cache": cache})

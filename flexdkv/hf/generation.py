@@ -4,10 +4,10 @@ from typing import Any
 
 from torch import Tensor
 
-from flexdkv.hf.cache import Request
+from flexdkv.engine.cuda_graphs import generating
+from flexdkv.engine.runner import Request
 from flexdkv.hf.forward import as_packed
-from flexdkv.hf.graph import generating
-from flexdkv.hf.overrides import stock
+from flexdkv.hf.private import stock
 
 
 def generate(
@@ -22,7 +22,9 @@ def generate(
     asked_for = kwargs.get("cache_implementation", getattr(generation_config, "cache_implementation", None))
     if asked_for not in (None, "dynamic", model.generation_config.cache_implementation):
         raise ValueError(f"a patched model has its own cache, so drop cache_implementation={asked_for!r}")
-    if option("use_cache") is False:
+    # A checkpoint's own use_cache=false is left over from training, and is not the caller's wish.
+    own_config = generation_config is model.generation_config
+    if kwargs.get("use_cache", own_config or getattr(generation_config, "use_cache", None)) is False:
         raise ValueError(
             "generate would run unpruned with use_cache=False: pass use_cache=True, or unpatch the model"
         )
@@ -31,11 +33,18 @@ def generate(
             "token_healing moves the end of the prompt: call model.heal_tokens on the prompt first"
         )
 
-    cache = as_packed(kwargs.pop("past_key_values", kwargs.pop("cache", None)))
-    copies = max(option("num_beams") or 1, option("num_return_sequences") or 1)
+    given = kwargs.pop("past_key_values", kwargs.pop("cache", None))
+    cache = as_packed(given)
     request = Request(
-        _prompt_end(inputs, kwargs, cache.get_seq_length()), copies, option("prefill_chunk_size")
+        prompt_end=_prompt_end(inputs, kwargs, cache.get_seq_length()),
+        copies=max(option("num_beams") or 1, option("num_return_sequences") or 1),
+        chunk=option("prefill_chunk_size"),
+        new_tokens=option("max_new_tokens") or 0,
+        is_private=given is None and not option("return_dict_in_generate"),
+        memo={},
     )
+    if option("use_cache") is False:
+        kwargs["use_cache"] = True
     # Our prefill chunks each layer in turn. Chunking the whole model would hold every layer's dense cache.
     kwargs |= {name: None for name in ("prefill_chunk_size", "cache_implementation") if option(name)}
     cache.request = request
@@ -43,7 +52,7 @@ def generate(
         with generating():
             return stock(model, "generate")(inputs, generation_config, *args, cache=cache, **kwargs)
     finally:
-        cache.request = cache.graph = None
+        cache.request = None
 
 
 def refuse_continuous_batching(model: Any, *args: Any, **kwargs: Any) -> None:

@@ -1,26 +1,42 @@
 """`patch`, `unpatch` and `prefill`."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from flexdkv.engine.linear import head_forward
+from flexdkv.engine.runner import Runner
+from flexdkv.engine.settings import Settings
 from flexdkv.files import PathLike
 from flexdkv.hf.cache import PackedCache
 from flexdkv.hf.checks import refuse_all_logits
-from flexdkv.hf.engine import Engine
 from flexdkv.hf.forward import decoder_forward, layer_forward
 from flexdkv.hf.generation import generate, refuse_continuous_batching
-from flexdkv.hf.linear import head_forward
-from flexdkv.hf.overrides import override, restore
-from flexdkv.hf.routing import find_decoder, route, unroute
-from flexdkv.hf.setup import build_engine
+from flexdkv.hf.private import override, restore, uncompiled
+from flexdkv.hf.routing import find_decoder, register, route, unroute
+from flexdkv.hf.setup import settings_for
 from flexdkv.hf.support import input_device
 from flexdkv.methods.seams import Codec, Selector
 from flexdkv.pattern import Pattern
 
 Model = TypeVar("Model", bound=nn.Module)
+
+
+@dataclass
+class Patch:
+    """What a patched decoder holds as `flexdkv`."""
+
+    runner: Runner
+    overridden: list[tuple[Any, str]] = field(default_factory=list)  # what `unpatch` restores
+    hooks: list[Any] = field(default_factory=list)
+    key: object = field(default_factory=object)  # marks its caches, without their keeping the model alive
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        register()  # a patched model may be unpickled in a process that has patched nothing
 
 
 def patch(
@@ -39,16 +55,16 @@ def patch(
     compile: False runs without generated kernels, and so without a C++ compiler.
     """
     inner = _unwrapped(model)
-    engine = build_engine(inner, pattern, keep, kv_dtype, compile)  # all that can fail, before any change
+    settings = settings_for(inner, pattern, keep, kv_dtype, compile)  # all that can fail, before any change
     unpatch(model)
     decoder = find_decoder(inner)
-    decoder.flexdkv = engine
+    decoder.flexdkv = Patch(Runner(settings))
     route(decoder)
-    for owner, name, function in list(_overrides(inner, engine)):
+    for owner, name, function in list(_overrides(inner, settings)):
         override(owner, name, function)
-        engine.overridden.append((owner, name))
-    if engine.selector.shortens_prefill and inner is not decoder:
-        engine.hooks.append(inner.register_forward_pre_hook(refuse_all_logits, with_kwargs=True))
+        decoder.flexdkv.overridden.append((owner, name))
+    if settings.selector.shortens_prefill and inner is not decoder:
+        decoder.flexdkv.hooks.append(inner.register_forward_pre_hook(refuse_all_logits, with_kwargs=True))
     return model
 
 
@@ -71,7 +87,7 @@ def prefill(
     model: nn.Module, input_ids: Tensor, attention_mask: Tensor | None = None, **inputs: Any
 ) -> PackedCache:
     """Read a context, prune it against its own end, and return the cache. `inputs` may hold images."""
-    engine_of(model)
+    settings_of(model)
     if not isinstance(input_ids, Tensor) or input_ids.ndim != 2:
         raise ValueError("input_ids must be a tensor of shape [batch, tokens]")
     given = {"input_ids": input_ids, "attention_mask": attention_mask, **inputs}
@@ -81,7 +97,7 @@ def prefill(
     return cache
 
 
-def _overrides(model: Any, engine: Engine) -> Iterator[tuple[Any, str, Any]]:
+def _overrides(model: Any, settings: Settings) -> Iterator[tuple[Any, str, Any]]:
     decoder = find_decoder(model)
     yield decoder, "forward", decoder_forward
     yield from ((layer, "forward", layer_forward) for layer in decoder.layers)
@@ -89,7 +105,7 @@ def _overrides(model: Any, engine: Engine) -> Iterator[tuple[Any, str, Any]]:
         yield model, "generate", generate
         yield model, "init_continuous_batching", refuse_continuous_batching
     if (
-        engine.compile
+        settings.compile
         and type(head := model.get_output_embeddings()) is nn.Linear
         and "forward" not in vars(head)
     ):
@@ -98,7 +114,7 @@ def _overrides(model: Any, engine: Engine) -> Iterator[tuple[Any, str, Any]]:
 
 def _unwrapped(model: Any) -> Any:
     """The transformers model inside a PEFT or `torch.compile` wrapper."""
-    model = getattr(model, "_orig_mod", model)
+    model = uncompiled(model)
     if not hasattr(model, "get_base_model"):
         return model
     if model.active_peft_config.is_prompt_learning:
@@ -106,8 +122,8 @@ def _unwrapped(model: Any) -> Any:
     return model.get_base_model()
 
 
-def engine_of(model: nn.Module) -> Engine:
+def settings_of(model: nn.Module) -> Settings:
     decoder = find_decoder(_unwrapped(model))
     if not hasattr(decoder, "flexdkv"):
         raise ValueError("the model is not patched: call flexdkv.patch(model, pattern) first")
-    return decoder.flexdkv
+    return decoder.flexdkv.runner.settings

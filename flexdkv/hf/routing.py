@@ -4,9 +4,8 @@ The function arrives as a keyword argument of the forward call, so no request st
 and a call without it runs the model's own attention.
 """
 
-import copy
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,10 +14,9 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from flexdkv.pool.dense import Scoring
-
-# (attention module, q [B, Hq, T, D], k and v [B, Hkv, T, D], scoring) -> [B, Hq, T, D]
-Attend = Callable[[Any, Tensor, Tensor, Tensor, Scoring], Tensor]
+from flexdkv.attention.dense import Scoring
+from flexdkv.engine.tokens import Attend
+from flexdkv.hf.private import attention_name, with_attention
 
 _NAME = "flexdkv"
 _UNSUPPORTED_INPUTS = {"s_aux": "learned attention sinks", "position_bias": "a position bias"}
@@ -49,8 +47,7 @@ def route(decoder: Any) -> None:
     """Point the attention modules, and nothing else that shares their config, at `_attention`."""
     register()
     stock = decoder.layers[0].self_attn.config
-    config = copy.copy(stock)
-    config._attn_implementation_internal = _NAME
+    config = with_attention(stock, _NAME)
     config.flexdkv_stock = stock
     for layer in decoder.layers:
         layer.self_attn.config = config
@@ -102,7 +99,7 @@ def _attention(
 ) -> tuple[Tensor, Tensor | None]:
     if flexdkv_attend is None:
         eager = sys.modules[type(module).__module__].eager_attention_forward
-        stock = ALL_ATTENTION_FUNCTIONS.get_interface(module.config.flexdkv_stock._attn_implementation, eager)
+        stock = ALL_ATTENTION_FUNCTIONS.get_interface(attention_name(module.config.flexdkv_stock), eager)
         return stock(module, q, k, v, attention_mask, **kwargs)
     for name, meaning in _UNSUPPORTED_INPUTS.items():
         if kwargs.get(name) is not None:

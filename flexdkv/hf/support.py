@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from flexdkv.architecture import Architecture
+from flexdkv.attention.dense import Scoring
 from flexdkv.hf.routing import find_decoder, run_decoder
-from flexdkv.pool.dense import Scoring
 
 _LAYER_TYPES = {"full_attention", "sliding_attention"}
 _WINDOW_IF_UNSTATED = 2**22
@@ -91,9 +91,3 @@ def local_heads(model: nn.Module, architecture: Architecture, count: int) -> ran
     weights: Any = find_decoder(model).layers[0].self_attn.parameters()
     rank = next(x.device_mesh for x in weights if hasattr(x, "device_mesh")).get_local_rank()
     return range(rank * count, (rank + 1) * count)
-
-
-def is_wrapped(model: nn.Module) -> bool:
-    """Whether `device_map` or tensor parallelism runs code around the layers' modules."""
-    modules = find_decoder(model).layers.modules()
-    return any(hasattr(module, "_hf_hook") or getattr(module, "_is_hooked", False) for module in modules)

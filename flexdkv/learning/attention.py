@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import AuxRequest, flex_attention
 from torch.nn.functional import pad
 
-from flexdkv.pool.dense import soft_cap
+from flexdkv.attention.dense import soft_cap
 
 KeysAndValues = tuple[Tensor, Tensor]
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy, kl_div, pad
 
+from flexdkv.attention.dense import Scoring, soft_cap
 from flexdkv.hf.routing import run_decoder
 from flexdkv.hf.support import input_device
 from flexdkv.learning.attention import gated_attention
@@ -15,7 +16,6 @@ from flexdkv.learning.documents import Question
 from flexdkv.learning.gates import log_gates
 from flexdkv.learning.recording import Recording
 from flexdkv.pattern import Pattern
-from flexdkv.pool.dense import Scoring, soft_cap
 
 _ROW_STEP = 16  # rows are padded to a multiple of this, so that matrix kernels are reused
 

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from flexdkv.attention.dense import Scoring, causal_attention
 from flexdkv.hf.routing import run_decoder
 from flexdkv.hf.support import input_device, inspect_model
 from flexdkv.methods.seams import LayerPrompt
 from flexdkv.methods.struct import StructKV
-from flexdkv.pool.dense import Scoring, causal_attention
 
 
 @torch.no_grad()

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy, mse_loss
 
+from flexdkv.attention.dense import Scoring, causal_attention
 from flexdkv.hf.context import record_context
 from flexdkv.hf.routing import run_decoder
 from flexdkv.hf.setup import rotation_of
@@ -19,7 +20,6 @@ from flexdkv.methods.basis import channel_weights
 from flexdkv.methods.residual import ResidualKV, linear_codec, neighbour_mean, residual_codes
 from flexdkv.methods.rotation import split
 from flexdkv.methods.seams import Strip
-from flexdkv.pool.dense import Scoring, causal_attention
 
 Weights = dict[int, dict[str, Tensor]]
 Report = Callable[[float | None], None]  # after each sample, with its loss if there is one

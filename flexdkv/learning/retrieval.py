@@ -7,9 +7,9 @@ import numpy
 import torch
 from torch import Tensor
 
+from flexdkv.attention.dense import Scoring
 from flexdkv.learning.branches import Branches, Outcome
 from flexdkv.pattern import Pattern
-from flexdkv.pool.dense import Scoring
 
 TOP = 5
 

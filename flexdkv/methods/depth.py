@@ -8,13 +8,12 @@ import torch
 from torch import Tensor
 
 from flexdkv.architecture import Architecture
+from flexdkv.cache.archive import Archive
 from flexdkv.methods.basis import channel_weights, principal_directions
 from flexdkv.methods.depth_routing import Sharing, route
 from flexdkv.methods.rotation import Rotation, split
-from flexdkv.methods.seams import Codec, Encoder, Launch, Strip
-from flexdkv.pool.archive import Archive
-from flexdkv.pool.compiling import varying
-from flexdkv.pool.storage import BLOCK
+from flexdkv.methods.seams import BLOCK, Codec, Encoder, Launch, Strip
+from flexdkv.torch_private import varying
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from flexdkv.cache.archive import Archive
 from flexdkv.methods.seams import Strip
-from flexdkv.pool.archive import Archive
 
 _PROBES = 32  # the last queries, and as many evenly spaced ones
 _EXACT_SHARES = (0, 1 / 16, 1 / 4, 1 / 2, 1)  # shared, three residual modes, and exact

@@ -1,6 +1,7 @@
 """Distance-KV as a selector."""
 
-from dataclasses import dataclass
+import functools
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
@@ -13,21 +14,34 @@ from flexdkv.pattern import Pattern
 class ByDistance(Selector):
     pattern: Pattern
     heads: range | None = None
+    share: float | None = None  # `keep`, which holds at any length; None is the paper's rule
 
     def for_model(self, architecture: Architecture, heads: range) -> "ByDistance":
         self.pattern.check_fits(architecture)
-        return ByDistance(self.pattern, heads)
+        return replace(self, heads=heads)
 
     def at(self, keep: float) -> "ByDistance":
-        return ByDistance(self.pattern.at(keep), self.heads)
-
-    def identity(self) -> object:
-        pattern = self.pattern
-        return pattern.block, pattern.sink, pattern.recent, pattern.bits.numpy().tobytes()
+        return replace(self, pattern=self.pattern.at(keep), share=keep if keep < 1 else None)
 
     def keep(self, prompt: LayerPrompt) -> Tensor:
-        mask = self.pattern.token_mask(prompt.k.shape[1], prompt.layer)
+        return self.keep_stored(prompt.layer, prompt.k.shape[1])
+
+    def keep_stored(self, layer: int, length: int) -> Tensor:
+        pattern = self.pattern
+        if self.share is not None and length > pattern.length:
+            pattern = _stretched(pattern, self.share, length)
+        mask = pattern.token_mask(length, layer)
         return mask if self.heads is None else mask[self.heads.start : self.heads.stop]
+
+    def newest_kept(self) -> int | None:
+        return None if self.share is None else self.pattern.recent
 
     def prunes_turn(self, length: int) -> bool:
         return length > self.pattern.sink + self.pattern.recent
+
+
+@functools.lru_cache(maxsize=16)
+def _stretched(pattern: Pattern, share: float, length: int) -> Pattern:
+    """`pattern` with bins wide enough to reach `length` tokens, of which it keeps `share`."""
+    wider = replace(pattern, block=-(-(length - pattern.sink - pattern.recent) // pattern.bins))
+    return wider if wider.scores is None else wider.at(share, length)

@@ -1,4 +1,4 @@
-"""Low-bit integers in groups, and the plain int4 codec built on them."""
+"""Low-bit integers in groups, and the codecs of ResidualKV's full layers."""
 
 import functools
 import math
@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from flexdkv.cache.archive import Archive
 from flexdkv.methods.seams import Codec, Launch, Strip
-from flexdkv.pool.archive import Archive
-from flexdkv.pool.compiling import varying
+from flexdkv.torch_private import varying
 
 GROUP = 32
 

@@ -10,16 +10,15 @@ from torch import Tensor
 from torch.nn.functional import silu
 
 from flexdkv.architecture import Architecture
+from flexdkv.cache.archive import Archive
+from flexdkv.cache.pages import widen
 from flexdkv.files import PathLike
 from flexdkv.methods.basis import channel_weights, principal_directions
 from flexdkv.methods.integers import GROUP, Int4, Verbatim, appended, dequantize, quantize
 from flexdkv.methods.residual_file import read_codec
 from flexdkv.methods.rotation import Rotation, split
-from flexdkv.methods.seams import Codec, Launch, Reader, Strip
-from flexdkv.pool.archive import Archive
-from flexdkv.pool.codec import widen
-from flexdkv.pool.compiling import varying
-from flexdkv.pool.storage import BLOCK
+from flexdkv.methods.seams import BLOCK, Codec, Launch, Reader, Strip
+from flexdkv.torch_private import varying
 
 NEIGHBOURS = 4
 _SEARCH_CHUNK = 4096  # tokens whose distances to all references exist at once
@@ -136,7 +135,7 @@ class ResidualKV(Codec):
         picks = torch.arange(archive.tokens, device=like.device) if picks is None else picks.to(like.device)
         by_token = {name: varying(stored[name], 0) for name in _BY_TOKEN if name in stored}
         neighbours = varying(stored["neighbours"][picks].int(), 0)  # a CPU does not vectorise int16
-        table = self.rotation.table(int(archive.exact_positions[-1]), like.device)
+        table = self.rotation.table(archive.end, like.device)
         decoder = stored.get("decoder", archive.weights.get("decoder"))
         # Widened first, and not again for each token that points to one. Older GPUs compile no fp8.
         narrow = varying(stored["references"], 0)

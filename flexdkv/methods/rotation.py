@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from flexdkv.pool.compiling import varying
+from flexdkv.torch_private import varying
 
 
 class Rotation:
@@ -20,6 +20,11 @@ class Rotation:
             angles = torch.arange(size)[:, None] * self.frequencies
             self._tables[size, device] = varying(torch.stack([angles.cos(), angles.sin()], 1).to(device), 0)
         return self._tables[size, device]
+
+    def moved(self, k: Tensor, distances: Tensor) -> Tensor:
+        """Keys [heads, n, D] as they would be `distances` [n] positions later, in float32."""
+        angles = distances[:, None] * self.frequencies
+        return _turn(k.float(), torch.stack([angles.cos(), angles.sin()], 1).to(k.device), 1)
 
     def joined(self, k: Tensor, v: Tensor, positions: Tensor) -> Tensor:
         """Each token's unrotated keys and values of all heads, [heads, n, D] each, as float32 [n, 2 * heads * D]."""

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from flexdkv.architecture import Architecture
+from flexdkv.attention.dense import Scoring
+from flexdkv.cache.archive import Archive
 from flexdkv.methods.rotation import Rotation
-from flexdkv.pool.archive import Archive
-from flexdkv.pool.dense import Scoring
-from flexdkv.pool.storage import BLOCK
+
+BLOCK = 128  # a codec codes this many tokens at a time
 
 
 class LayerPrompt(NamedTuple):
@@ -35,6 +36,10 @@ class Selector:
     shortens_prefill = False  # whether `survivors` may return indices
     needs_question = False  # whether it must end the prompt, so that a document cannot be read ahead
 
+    def newest_kept(self) -> int | None:
+        """How many of the newest tokens `keep_stored` always keeps; None if it is not to be called."""
+        return None
+
     def for_model(self, architecture: Architecture, heads: range) -> "Selector":
         """The selector to use on a model of which this process holds these KV heads, or a ValueError."""
         return self
@@ -53,6 +58,10 @@ class Selector:
 
     def keep(self, prompt: LayerPrompt) -> Tensor:
         """Bool [Hkv, T], or [1, T] for all heads alike. Called on each layer in order; sliding ones ignore it."""
+        raise NotImplementedError
+
+    def keep_stored(self, layer: int, length: int) -> Tensor:
+        """Like `keep`, on the host, for a sequence that short turns or an answer have grown to `length`."""
         raise NotImplementedError
 
     def survivors(self, layer: int) -> Tensor | None:
@@ -92,7 +101,7 @@ Launch = Callable[..., Any]
 
 
 class Codec:
-    """Stores old tokens in a form of its own, which is decoded into scratch blocks at each step.
+    """Stores old tokens in a form of its own, which is decoded into scratch pages at each step.
 
     For a plain method, override `encode` and `decode`.
     """
@@ -163,6 +172,7 @@ class Reader:
 def extend(codec: Codec, archive: Archive, strip: Strip) -> Archive:
     """`codec.encode`, with the engine's own bookkeeping."""
     start, stop = strip.coded.start, strip.coded.stop
-    coded = codec.encode(archive, strip) if stop > start else archive
-    exact = torch.cat([strip.positions[:start], strip.positions[stop:]])
-    return replace(coded, tokens=archive.tokens + stop - start, exact_positions=exact)
+    if stop <= start:
+        return archive
+    end = int(strip.positions[stop - 1]) + 1
+    return replace(codec.encode(archive, strip), tokens=archive.tokens + stop - start, end=end)

@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.nn.functional import avg_pool1d
 
 from flexdkv.architecture import Architecture
+from flexdkv.attention.dense import soft_cap
 from flexdkv.methods.seams import LayerPrompt, Preview, Selector
-from flexdkv.pool.dense import soft_cap
 
 _TRANSITION_WEIGHTS = (0.2, 0.3, 0.5)  # of falling entropy, rising sparsity and rising variance
 _DEPTH = 0.6  # the published pivots lie at 0.43, where SmolLM2 has not yet found what a question needs

@@ -14,9 +14,9 @@ from flexdkv.hf.decode import attend_to_pool
 from flexdkv.pool.attention import Step, kernel_options
 from flexdkv.pool.codec import SLOT_CODECS, widen
 from flexdkv.pool.compiling import compile_settings
-from flexdkv.pool.dense import Scoring, blocked_attention, causal_attention
+from flexdkv.attention.dense import Scoring, blocked_attention, causal_attention
 from flexdkv.pool.pack import empty_layout, pack
-from flexdkv.pool.storage import BLOCK
+from flexdkv.methods.seams import BLOCK
 
 WIDTH = 16
 contexts = st.sampled_from([1, 2, 127, 128, 129, 255, 256, 257]) | st.integers(1, 700)
@@ -175,7 +175,7 @@ def test_prefill_attention_equals_the_dense_reference(attention, device, length,
 def bfloat16_products(monkeypatch):
     """Takes the path of CPUs that multiply in bfloat16, and fails if the fused kernel runs instead."""
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": True})
-    monkeypatch.setattr("flexdkv.pool.dense.scaled_dot_product_attention", None)
+    monkeypatch.setattr("flexdkv.attention.dense.scaled_dot_product_attention", None)
 
 
 @pytest.mark.parametrize("window", [None, 300])

@@ -17,7 +17,7 @@ from flexdkv.methods.residual import linear_codec, reference_places, residual_co
 from flexdkv.methods.residual_file import write_codec
 from flexdkv.methods.rotation import Rotation
 from flexdkv.methods.seams import Strip, extend
-from flexdkv.pool.archive import Archive
+from flexdkv.cache.archive import Archive
 
 ARCHITECTURE = Architecture("toy", 4, 2, 16, (None,) * 3)
 

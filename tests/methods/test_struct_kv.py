@@ -10,7 +10,7 @@ from flexdkv.hf.routing import run_decoder
 from flexdkv.learning.pivot import calibrate_pivot
 from flexdkv.methods.seams import LayerPrompt
 from flexdkv.methods.struct import pivot_from, saliency
-from flexdkv.pool.dense import causal_attention
+from flexdkv.attention.dense import causal_attention
 
 LAYERS, LENGTH, WINDOW = 6, 200, 8
 

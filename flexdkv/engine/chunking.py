@@ -8,11 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flexdkv.hf.routing import Attend
-from flexdkv.hf.tokens import along_tokens
-from flexdkv.pool.dense import Scoring
-
-CHUNK_TOKENS = 16384  # over the whole batch
+from flexdkv.attention.dense import Scoring
+from flexdkv.engine.tokens import Attend, along_tokens
 
 
 class StopPass(Exception):

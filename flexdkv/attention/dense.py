@@ -8,6 +8,8 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
+from flexdkv import devices
+
 # cuDNN leads flash attention on long prompts, but torch does not try it first on every GPU.
 _FASTEST_FIRST = [
     SDPBackend.CUDNN_ATTENTION,
@@ -26,13 +28,25 @@ class Scoring(NamedTuple):
     softcap: float | None = None
     window: int | None = None  # a query sees this many tokens, itself included
 
+    def logits(self, products: Tensor) -> Tensor:
+        return soft_cap(products * self.scale, self.softcap)
+
+    def sees(self, query: Tensor, key: Tensor | int) -> Tensor:
+        """Whether the query at one index of a row sees the key at another."""
+        return query >= key if self.window is None else (query >= key) & (query - self.window < key)
+
 
 def causal_attention(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
     """q [B, Hq, T, D] on k, v [B, Hkv, T, D] gives [B, Hq, T, D], by the fastest way that applies."""
     slides = (scoring.window or q.shape[2]) < q.shape[2]
-    if slides or scoring.softcap is not None or _products_are_faster(q, k):
+    card = devices.card_of(q.device)
+    # Before Ampere, and in float32, the one fused kernel takes no bfloat16 and no grouped queries. torch would
+    # fall back to one whose memory grows with the square of the length.
+    before_ampere = card is not None and card.capability < (8, 0)
+    unfused = slides or scoring.softcap is not None or (before_ampere and q.dtype == torch.bfloat16)
+    if unfused or _products_are_faster(q, k):
         return blocked_attention(q, k, v, scoring)
-    if q.is_cuda and q.dtype == torch.float32:  # the one fused float32 kernel has no grouped queries
+    if before_ampere or (card is not None and q.dtype == torch.float32):
         k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
     long_on_gpu = q.is_cuda and q.shape[2] >= _LONG_PROMPT
     with sdpa_kernel(_FASTEST_FIRST, set_priority=True) if long_on_gpu else nullcontext():

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from flexdkv.pool.compiling import can_compile, compile_settings, kernel, varying
-from flexdkv.pool.lookup import in_memory
+from flexdkv.engine.compile import can_compile, run_compiled
+from flexdkv.torch_private import in_memory, varying
 
 _LARGE_HEAD = 2**20  # weights; below this, calling a compiled graph costs more than it saves
 _FEW_ROWS = {2: 6, 4: 16}  # by a number's bytes: with more rows than this, the libraries are faster
@@ -30,12 +30,16 @@ class RowProducts(TorchFunctionMode):
 
 def head_forward(head: nn.Linear, input: Tensor) -> Tensor:
     """The output layer, which in a small model is a fifth of the weights."""
-    eager = not (torch.is_grad_enabled() or torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu"))
+    eager = not (
+        torch.is_grad_enabled() or torch.compiler.is_dynamo_compiling() or torch.is_autocast_enabled("cpu")
+    )
     large = head.weight.numel() >= _LARGE_HEAD
-    if eager and large and _has_few_rows(input, head.weight) and can_compile("cpu"):
-        with compile_settings(), torch.inference_mode(False), torch.no_grad():
+    if eager and large and _has_few_rows(input, head.weight) and can_compile(input.device, input.dtype):
+        with torch.inference_mode(False), torch.no_grad():
             rows = varying(input.reshape(-1, input.shape[-1]).clone(), 0)
-            return kernel(_row_product, "cpu")(rows, head.weight, head.bias).view(*input.shape[:-1], -1)
+            return run_compiled(_row_product, rows.device, rows, head.weight, head.bias).view(
+                *input.shape[:-1], -1
+            )
     return nn.Linear.forward(head, input)
 
 

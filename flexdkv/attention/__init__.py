@@ -1,0 +1,1 @@
+"""Attention over dense keys and values, and over pages."""

@@ -1,0 +1,1 @@
+"""The paged cache: tensors and integers only."""

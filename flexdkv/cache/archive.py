@@ -1,0 +1,28 @@
+"""Tokens that a codec stores in a form that attention cannot read."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Archive:
+    """Coded tokens of some KV heads of one sequence in one layer. Never changed, so forks share it."""
+
+    heads: int
+    tokens: int = 0  # per head; whole pages, so that they need no mask once decoded
+    tensors: Mapping[str, Tensor] = field(default_factory=dict)
+    weights: Mapping[str, Tensor] = field(default_factory=dict)  # fitted beforehand, so no part of `nbytes`
+    end: int = 0  # every token's position is below this
+
+    def within(self, longer: "Archive") -> "Archive":
+        """This archive in the memory of one that extends it, so that holding both costs nothing more."""
+
+        def shared(own: Tensor, other: Tensor) -> Tensor:
+            start = other[tuple(map(slice, own.shape))] if other.ndim == own.ndim else own
+            return start if start.dtype == own.dtype and torch.equal(start, own) else own
+
+        tensors = {name: shared(x, longer.tensors.get(name, x)) for name, x in self.tensors.items()}
+        return replace(self, tensors=tensors)

@@ -1,0 +1,21 @@
+"""What flexdkv needs to know of a device."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+
+
+class Card(NamedTuple):
+    capability: tuple[int, int]
+    multiprocessors: int
+    shared_memory: int  # the most bytes for one block of threads
+
+
+@functools.cache
+def card_of(device: torch.device) -> Card | None:
+    """The CUDA card behind a device, if there is one."""
+    if device.type != "cuda":
+        return None
+    found = torch.cuda.get_device_properties(device)
+    return Card((found.major, found.minor), found.multi_processor_count, found.shared_memory_per_block_optin)

@@ -1,0 +1,1 @@
+"""Runs the passes of a model over a paged cache."""

@@ -1,0 +1,105 @@
+"""A transformers decoder, as the runner sees it."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from flexdkv.engine.tokens import RunLayer
+from flexdkv.hf.private import stock
+from flexdkv.hf.routing import no_mask
+from flexdkv.identity import model_identity
+from flexdkv.torch_private import forward_hooks
+
+# These rotations read the largest position back to the host at every step.
+_SYNCHRONISING_ROPE = ("dynamic", "longrope")
+_PLAIN = (bool, int, float, str)
+
+
+class DecoderCall:
+    """One call of the decoder. `kwargs` are its arguments besides the tokens and the cache."""
+
+    def __init__(self, decoder: Any, kwargs: dict[str, Any], memo: dict[str, Any]) -> None:
+        self.decoder, self.kwargs, self._memo = decoder, kwargs, memo  # `memo` lasts for one `generate` call
+
+    def run(self, inputs: Tensor, position_ids: Tensor | None, positions: Tensor, run_layer: RunLayer) -> Any:
+        """With no cache or mask of the model's own."""
+        position_ids = positions.clamp(min=0) if position_ids is None else position_ids
+        if position_ids.ndim == 2:  # one dtype and memory layout, whoever made them
+            position_ids = (
+                position_ids.expand(len(inputs), -1).long().clone(memory_format=torch.contiguous_format)
+            )
+        return stock(self.decoder, "forward")(
+            **{"input_ids" if inputs.ndim == 2 else "inputs_embeds": inputs},
+            attention_mask=no_mask(inputs.device),
+            position_ids=position_ids,
+            use_cache=False,
+            return_dict=True,
+            flexdkv_run_layer=run_layer,
+            **self.kwargs,
+        )
+
+    def identity(self) -> str:
+        return model_identity(self.decoder)
+
+    def may_split(self, *, despite_observers: bool = False, rows: bool = False) -> bool:
+        """Wrappers such as PEFT's pass values for each token or row through hooks, where we cannot cut them.
+
+        Tokens are split inside each layer, and `rows` before the decoder.
+        """
+        key = f"split {despite_observers} {rows}"
+        if key not in self._memo:
+            outside = {self.decoder} if rows else set(self.decoder.layers)
+            modules = [
+                x for x in (self.decoder if rows else self.decoder.layers).modules() if x not in outside
+            ]
+            self._memo[key] = not any(
+                injects or not despite_observers for x in modules for injects in _hooks(x)
+            )
+        return self._memo[key] and not any(isinstance(x, Tensor | list | tuple) for x in self.kwargs.values())
+
+    def signature(self) -> object | None:
+        if self.decoder.config.output_hidden_states or any(
+            x is not None and x is not False for x in self.kwargs.values()
+        ):
+            return None
+        if "signature" not in self._memo:
+            self._memo["signature"] = _signature(self.decoder)
+        signature = self._memo["signature"]
+        return signature and (signature, torch.is_autocast_enabled("cuda"), torch.is_autocast_enabled("cpu"))
+
+
+def _signature(decoder: Any) -> list[Any] | None:
+    """Each module, its plain attributes, such as whether an adapter is on, and where its tensors are."""
+    rope = str(getattr(getattr(decoder, "rotary_emb", None), "rope_type", ""))
+    if any(kind in rope for kind in _SYNCHRONISING_ROPE):
+        return None
+    found: list[Any] = []
+    pending = [decoder]
+    while pending:
+        module = pending.pop()
+        if module is not decoder and _hooks(module):  # Python that a replay would skip
+            return None
+        found.append(id(module))
+        for value in vars(module).values():
+            if isinstance(value, _PLAIN):
+                found.append(value)
+            elif value and isinstance(value, dict | list):
+                for item in value.values() if isinstance(value, dict) else value:
+                    if isinstance(item, nn.Module):
+                        pending.append(item)
+                    elif isinstance(item, Tensor):
+                        found += id(item), item.data_ptr()
+                    elif isinstance(item, _PLAIN):
+                        found.append(item)
+                if "experts" in value:  # routing waits for the host
+                    return None
+    return found
+
+
+def _hooks(module: nn.Module) -> list[bool]:
+    """For each hook that is not transformers' own, whether it may add arguments to the call."""
+    hooks = forward_hooks(module)
+    return [
+        injects for hook, injects in hooks if not getattr(hook, "__module__", "").startswith("transformers.")
+    ]

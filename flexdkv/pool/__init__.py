@@ -1,1 +1,0 @@
-"""The packed pool: layout, packing and attention. Knows tensors only."""
