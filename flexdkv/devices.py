@@ -1,7 +1,7 @@
 """What flexdkv needs to know of a device."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -17,5 +17,5 @@ def card_of(device: torch.device) -> Card | None:
     """The CUDA card behind a device, if there is one."""
     if device.type != "cuda":
         return None
-    found = torch.cuda.get_device_properties(device)
+    found: Any = torch.cuda.get_device_properties(device)
     return Card((found.major, found.minor), found.multi_processor_count, found.shared_memory_per_block_optin)

@@ -46,9 +46,12 @@ class Reference:
         self.kept = kept or (lambda layer, context: kept_mask(pattern, layer, context))
 
     @torch.no_grad()
-    def logits(self, ids, turns):
-        """[T, vocabulary] for one unpadded sequence. `turns` lists the (start, end) of each pruned turn."""
-        return self.model(ids[None], use_cache=False, reference=(self.kept, turns)).logits[0]
+    def logits(self, ids, turns, evictions=()):
+        """[T, vocabulary] for one unpadded sequence. `turns` lists the (start, end) of each pruned turn.
+
+        `evictions` lists a position, and the tokens before it that stay from there on: bool [layers, heads, position].
+        """
+        return self.model(ids[None], use_cache=False, reference=(self.kept, turns, evictions)).logits[0]
 
     def greedy(self, ids, turns, new_tokens):
         for _ in range(new_tokens):
@@ -57,7 +60,7 @@ class Reference:
 
 
 def _attention(module, q, k, v, mask, *, reference, scaling, softcap=None, sliding_window=None, **kwargs):
-    kept, turns = reference
+    kept, turns, evictions = reference
     length = q.shape[2]
     allowed = torch.ones(k.shape[1], length, length, dtype=torch.bool).tril()
     if sliding_window:
@@ -65,6 +68,8 @@ def _attention(module, q, k, v, mask, *, reference, scaling, softcap=None, slidi
     else:
         for start, end in turns:
             allowed[:, end:, start:end] &= kept(module.layer_idx, end - start)[:, None]
+        for position, left in evictions:
+            allowed[:, position:, :position] &= left[module.layer_idx, :, None]
     return dense_attention(q[0], k[0], v[0], allowed, scaling, softcap).to(q.dtype).transpose(0, 1)[
         None
     ], None

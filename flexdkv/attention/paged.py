@@ -54,13 +54,13 @@ def _attention_by_kernels(
         return flex_paged_attention(q.to(dtype), pages, metadata, last, scoring, first)
 
     exact = layer.format.exact(layer.metadata.constants)
-    parts = [over(layer.pages, layer.metadata, index, None if exact is None else exact.count)]
+    parts = [over(layer.pages, layer.metadata, index, None if exact is None else exact.slots)]
     if layer.decoded is not None:
         last = (layer.decoded[1].table != NO_PAGE).sum(1, keepdim=True).int() * PAGE - 1
         parts.append(over(*layer.decoded, last.expand_as(index).contiguous(), None))
     if exact is not None:
         logit = scoring.logits((q * exact.key[:, None, None]).sum(-1))
-        seen = scoring.sees(index, 0) & (exact.count[:, None] > 0)
+        seen = scoring.sees(index, 0) & (exact.slots[:, None] > 0)
         parts.append((exact.value[:, None, None], logit.where(seen[..., None], -torch.inf)))
     if len(parts) == 1:
         return parts[0][0]

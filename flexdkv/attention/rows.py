@@ -22,7 +22,7 @@ def attention_by_rows(
         own = own.where(own >= 0, end - 1)
         first = max(int(own.min()) + 1 - (scoring.window or end), 0) // PAGE * PAGE
         k, v = _tokens(layer.pages, layer.metadata.table[row, first // PAGE : -(-end // PAGE)], dtype)
-        if exact is not None and first == 0 and exact.count[row]:
+        if exact is not None and first == 0 and exact.slots[row]:
             k[0], v[0] = exact.key[row], exact.value[row]
         if layer.decoded is not None:
             pages, listed = layer.decoded[0], layer.decoded[1].table[row]

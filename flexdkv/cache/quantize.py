@@ -33,7 +33,7 @@ class Exact(NamedTuple):
 
     key: Tensor  # [rows, D], in the units of the stored keys
     value: Tensor
-    count: Tensor  # int32 [rows]: 1, or 0 if there is none
+    slots: Tensor  # int32 [rows]: 1, or 0 if there is none
 
 
 @dataclass(frozen=True)

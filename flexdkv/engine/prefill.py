@@ -29,17 +29,14 @@ class DensePass:
 
     def __init__(self, real: np.ndarray, decoder: Decoder | None, chunk: int | None = None) -> None:
         self.decoder, self.chunk = decoder, chunk or max(CHUNK_TOKENS // len(real), _LEAST_CHUNK)
+        self._chunks_were_asked_for = chunk is not None  # so hooks would see chunks without flexdkv too
         self._set_real(torch.from_numpy(real))
 
     def run_layer(
         self, layer: Any, forward: Callable[..., Tensor], hidden: Tensor, kwargs: dict[str, Any]
     ) -> Tensor:
-        if (
-            hidden.shape[1] > self.chunk
-            and not torch.is_grad_enabled()
-            and self.decoder
-            and self.decoder.may_split()
-        ):
+        is_long = hidden.shape[1] > self.chunk and not torch.is_grad_enabled()
+        if is_long and self.decoder and self.decoder.may_split(despite_observers=self._chunks_were_asked_for):
             return run_in_chunks(forward, hidden, kwargs, self.attend, self.chunk)
         return forward(hidden, flexdkv_attend=self.attend, **kwargs)
 

@@ -5,13 +5,12 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from flexdkv import devices
 from flexdkv.cache.batch import Batch
 from flexdkv.cache.origin import Origin
 from flexdkv.cache.pages import PAGE
 from flexdkv.cache.pool import Pool
 from flexdkv.cache.turn import empty_batch
-from flexdkv.engine.cuda_graphs import CudaGraphs
+from flexdkv.engine import cuda_graphs
 from flexdkv.engine.eviction import code_aged_tokens, rank_again
 from flexdkv.engine.extend import Extend
 from flexdkv.engine.prefill import LaterTurn, Prefill, preview
@@ -41,7 +40,7 @@ class Cache(Protocol):
 class Runner:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.graphs = CudaGraphs()
+        self.graphs = cuda_graphs.CudaGraphs()
         self._last_pool: Pool | None = None  # on a GPU, that of the last private cache, with its CUDA graphs
 
     def __reduce__(self) -> Any:
@@ -87,9 +86,7 @@ class Runner:
             tokens.real.sum(1).tolist(),
             lambda visit, layers: preview(decoder, tokens, positions, visit, layers),
         )
-        batch = self._empty_batch(
-            size, reused=is_private and devices.card_of(tokens.inputs.device) is not None
-        )
+        batch = self._empty_batch(size, reused=is_private and cuda_graphs.on_gpu(settings, tokens))
         self._set_spare_pages(batch.pool, request, size)
         turn = Prefill(settings, batch, tokens.real, selectors, decoder, request.chunk if request else None)
         output = decoder.run(tokens.inputs, tokens.position_ids, positions, turn.run_layer)

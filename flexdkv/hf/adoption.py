@@ -20,7 +20,7 @@ def adopt(decoder: Any, cache: PackedCache) -> None:
     codec, sample = settings.codec_for(made_by), sample_context(decoder, torch.arange(_FINGERPRINT_TOKEN + 1))
     own = replace(
         settings.origin,
-        model=model_identity(decoder),
+        model=model_identity(decoder, fresh=cache.patch_key is None),
         storage=(codec.format if codec else settings.format.name),
     )
     if isinstance(made_by.model, tuple):  # all that a version 1 file knows of its model

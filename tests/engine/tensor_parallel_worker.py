@@ -3,6 +3,7 @@
 import sys
 
 import torch.distributed as dist
+from pages import stored
 from reference import Reference, assert_generates
 from tiny import random_ids, random_pattern
 from transformers import AutoModelForCausalLM
@@ -18,6 +19,6 @@ for compiled in (False, True):
     _, cache = assert_generates(model, reference, ids, [(0, 300)])
 cache = flexdkv.prefill(model, ids)
 rank = dist.get_rank()
-assert cache.layouts[0].lengths(cache.positions()).tolist() == [pattern.token_mask(300)[0, rank].sum()]
+assert stored(cache)[:, 0].equal(pattern.token_mask(300)[:, rank])
 cache.save(f"{folder}/rank{rank}")
 dist.destroy_process_group()

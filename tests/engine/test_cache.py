@@ -1,127 +1,20 @@
-"""PackedCache: its operations in any order, its memory, and its file."""
+"""PackedCache: its memory, its forks and its file."""
 
 import gc
 import weakref
-from dataclasses import dataclass, replace
 
 import pytest
 import torch
-from hypothesis import settings
-from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
-from reference import assert_close, assert_generates, storage_bytes
+from pages import contents, counted, listed, page_bytes, stored
+from reference import assert_close, storage_bytes
 from tiny import left_padded, random_ids, random_pattern, tiny_model
 
 import flexdkv
 from flexdkv import PackedCache
+from flexdkv.cache.pages import PAGE
+from flexdkv.evaluation.packing import pack_context
 
 TOKEN_BYTES = 2 * 16 * 4  # a key and a value of one head
-lengths = st.sampled_from([1, 2, 19, 21, 127, 128, 129, 200])
-picks = st.integers(0, 10**6)
-
-
-@dataclass(frozen=True)
-class Sequence:
-    columns: torch.Tensor  # zero is padding
-    turns: tuple = ()
-    last_long_turn: int = 0  # the column where it ended; crop may refuse to go past it
-
-    @property
-    def ids(self):
-        return self.columns[self.columns != 0]
-
-
-@pytest.mark.parametrize("family", ["llama", "sliding"])
-def test_any_order_of_operations_agrees_with_the_reference(make_pair, compiled, family, device, tmp_path):
-    if family == "sliding" and compiled:
-        pytest.skip("test_families compiles sliding layers")
-    sliding = {
-        "layer_types": ["sliding_attention", "full_attention"],
-        "use_sliding_window": True,
-        "sliding_window": 40,
-    }
-    model, reference = make_pair(compile=compiled) if family == "llama" else make_pair("qwen2", **sliding)
-
-    class Machine(RuleBasedStateMachine):
-        def feed(self, cache, sequences, rows):
-            """Run rows of new tokens, check their logits, and return the longer sequences."""
-            new, _ = left_padded(rows)
-            mask = torch.cat([torch.stack([s.columns for s in sequences]), new], 1) != 0
-            with torch.no_grad():
-                logits = model(new, attention_mask=mask, cache=cache).logits
-            longer = []
-            for sequence, row, columns, own in zip(sequences, rows, new, logits, strict=True):
-                start = len(sequence.ids)
-                turns = (*sequence.turns, (start, start + len(row)))
-                long_turn = mask.shape[1] if new.shape[1] > 20 else sequence.last_long_turn
-                longer.append(Sequence(torch.cat([sequence.columns, columns]), turns, long_turn))
-                assert_close(own[-len(row) :], reference.logits(longer[-1].ids, turns)[start:])
-            return longer
-
-        def tokens(self, sizes, seed):
-            return [random_ids(size, seed=seed + row, device=device)[0] for row, size in enumerate(sizes)]
-
-        @initialize(sizes=st.lists(lengths, min_size=1, max_size=2), seed=picks)
-        def prefill(self, sizes, seed):
-            cache, empty = PackedCache(), Sequence(torch.empty(0, dtype=torch.long, device=device))
-            self.live = [[cache, self.feed(cache, [empty] * len(sizes), self.tokens(sizes, seed))]]
-
-        def entry(self, pick):
-            return self.live[pick % len(self.live)]
-
-        @rule(pick=picks, sizes=st.lists(lengths, min_size=3, max_size=3))
-        def append(self, pick, sizes):
-            entry = self.entry(pick)
-            entry[1] = self.feed(*entry, self.tokens(sizes[: len(entry[1])], pick))
-
-        @rule(pick=picks)
-        def decode(self, pick):
-            self.append(pick, [1, 1, 1])
-
-        @rule(pick=picks)
-        def fork(self, pick):
-            cache, sequences = self.entry(pick)
-            self.live = [[cache.fork(), sequences], *self.live][:3]
-
-        @rule(pick=picks, order=st.lists(picks, min_size=1, max_size=3), beams=st.booleans())
-        def reorder(self, pick, order, beams):
-            entry = self.entry(pick)
-            order = [row % len(entry[1]) for row in order]
-            (entry[0].reorder_cache if beams else entry[0].batch_select_indices)(
-                torch.tensor(order, device=device)
-            )
-            entry[1] = [entry[1][row] for row in order]
-
-        @rule(pick=picks, count=st.integers(0, 25))
-        def crop(self, pick, count):
-            entry = self.entry(pick)
-            cut = [replace(s, columns=s.columns[: max(len(s.columns) - count, 0)]) for s in entry[1]]
-            if not all(len(s.ids) for s in cut):
-                return
-            try:
-                entry[0].crop(-count)
-            except ValueError:
-                assert len(cut[0].columns) < cut[0].last_long_turn
-                return
-            for sequence in cut:  # it never succeeds in cutting into a turn that lost tokens
-                for start, end in sequence.turns:
-                    assert end <= len(sequence.ids) or reference.kept(1, end - start).all()
-            entry[1] = [replace(s, turns=tuple(t for t in s.turns if t[1] <= len(s.ids))) for s in cut]
-
-        @rule(pick=picks)
-        def save_and_load(self, pick):
-            entry = self.entry(pick)
-            entry[0].save(tmp_path / "cache")
-            entry[0] = PackedCache.load(tmp_path / "cache")
-
-        @invariant()
-        def every_cache_still_answers(self):
-            for cache, sequences in self.live:
-                assert cache.get_seq_length() == len(sequences[0].columns)
-                self.feed(cache, sequences, self.tokens([1] * len(sequences), 0))
-                cache.crop(-1)
-
-    run_state_machine_as_test(Machine, settings=settings(max_examples=12, stateful_step_count=12))
 
 
 @pytest.mark.parametrize("kv_dtype", [None, "int8"])
@@ -152,9 +45,8 @@ def test_nbytes_is_the_storage_held_and_pruned_tokens_are_gone(make_pair, device
     cache = flexdkv.prefill(make_pair(pattern=pattern)[0], random_ids(length, device=device))
     kept, rows = int(pattern.token_mask(length).sum()), 4
     assert cache.nbytes == storage_bytes(cache)
-    pages = sum(page.nbytes for layout in cache.layouts for page in layout.pool.pages)
-    assert kept * TOKEN_BYTES <= pages <= (kept + rows * 2 * 128) * TOKEN_BYTES
-    assert cache.nbytes - pages < 0.01 * pages  # the block lists
+    spare = PAGE * (2 + rows * (1 if device == "cpu" else 4))
+    assert kept * TOKEN_BYTES <= page_bytes(cache) == cache.nbytes <= (kept + spare) * TOKEN_BYTES
 
 
 def test_a_long_later_turn_is_freed_too(make_pair, device):
@@ -165,11 +57,11 @@ def test_a_long_later_turn_is_freed_too(make_pair, device):
     assert (
         cache.nbytes
         == storage_bytes(cache)
-        < 1.01 * (2 * pattern.token_mask(3000).sum() + 4 * 256) * TOKEN_BYTES
+        < 1.01 * (2 * pattern.token_mask(3000).sum() + 4 * (128 if device == "cpu" else 512)) * TOKEN_BYTES
     )
 
 
-def test_a_fork_copies_no_block_and_a_dropped_one_gives_its_blocks_back(make_pair, device):
+def test_a_fork_copies_no_page_and_a_dropped_one_gives_its_pages_back(make_pair, device):
     model, ids = make_pair()[0], random_ids(2000, device=device)
     cache = flexdkv.prefill(model, ids[:, :1990])
     forks = [cache.fork() for _ in range(10)]
@@ -188,19 +80,73 @@ def test_memory_returns_when_the_output_is_dropped(pair, device):
         output = pair[0].generate(
             random_ids(300, device=device), max_new_tokens=3, return_dict_in_generate=True
         )
-        page = weakref.ref(output.cache.layouts[0].pool.pages[0])
+        page = weakref.ref(output.cache.batch.pool.layers[0].keys)
         del output
         assert page() is None
     finally:
         gc.enable()
 
 
-def test_each_layer_is_packed_before_the_next_runs(make_pair, device):
-    model, cache, packed = make_pair()[0], PackedCache(), []
+def test_a_forks_first_question_copies_a_page_a_row_and_never_the_pool(make_pair, device):
+    model, ids = make_pair(pattern=random_pattern(bins=700))[0], random_ids(5010, device=device)
+    cache = flexdkv.prefill(model, ids[:, :5000])
+    pool, document = cache.batch.pool, listed([cache])
+    addresses, before = [x.keys.data_ptr() for x in pool.layers.values()], contents(pool, document)
+    fork = cache.fork()
+    model.generate(ids, cache=fork, max_new_tokens=20)
+    assert [x.keys.data_ptr() for x in pool.layers.values()] == addresses
+    assert len(document.keys() - listed([fork]).keys()) <= 4
+    assert contents(pool, document) == before
+    del fork
+    assert counted(pool) == document
+
+
+@torch.no_grad()
+def test_bookkeeping_for_many_sequences_is_a_sliver_of_the_pool(device):
+    model, pattern = tiny_model(device=device, head_dim=64).bfloat16(), random_pattern(bins=510).at(0.25)
+    context = [torch.randn(2, 1, 2, 4096, 64, device=device).bfloat16().unbind()] * 2
+    cache = pack_context(flexdkv.patch(model, pattern, compile=False), context, [pattern] * 256)
+    cache.reserve(1)
+    arrays = [x for one in cache.batch.sequences for x in (one.table, one.dropped, one.evicted)]
+    on_host = sum(x.nbytes for x in arrays) + cache.batch.pool.allocator.counts().nbytes
+    assert cache.nbytes - page_bytes(cache) + on_host < 0.01 * page_bytes(cache)
+
+
+def test_each_layer_is_packed_before_the_next_runs(make_pair, device, monkeypatch):
+    model, pools, packed = make_pair()[0], [], []
+    settings = model.model.flexdkv.runner.settings
+    monkeypatch.setattr(settings, "new_pool", lambda new=settings.new_pool: pools.append(new()) or pools[-1])
     for layer in model.model.layers:
-        layer.mlp.register_forward_pre_hook(lambda *_: packed.append(len(cache.layouts)))
-    model(random_ids(300, device=device), cache=cache)
+        layer.mlp.register_forward_pre_hook(lambda *_: packed.append(len(pools[0].layers)))
+    model(random_ids(300, device=device))
     assert packed == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("kv_dtype", "compiled"), [(None, False), (None, True), ("fp8", False), ("int4", True)]
+)
+@pytest.mark.parametrize("how", ["cropped", "a dropped fork", "padding"])
+@torch.no_grad()
+def test_slots_that_held_nan_are_harmless(compiled, device, kv_dtype, how):
+    model = flexdkv.patch(tiny_model(device=device), random_pattern(), kv_dtype=kv_dtype, compile=compiled)
+    model.get_input_embeddings().weight[0] = torch.nan
+    document, question = random_ids(600, device=device), random_ids(1, device=device)
+    expected, cache = (
+        model(question, cache=flexdkv.prefill(model, document)).logits,
+        flexdkv.prefill(model, document),
+    )
+    poison, mask = question.new_zeros(1, 6), torch.arange(607, device=device)[None] < 600
+    if how == "padding":
+        mask[:, -1] = True
+        logits = model(torch.cat([poison, question], 1), attention_mask=mask, cache=cache).logits[:, -1:]
+    else:
+        used = cache if how == "cropped" else cache.fork()
+        assert model(poison, cache=used).logits.isnan().all()
+        assert model(question, cache=used).logits.isnan().all()  # nor is the fault hidden
+        used.crop(-7)
+        del used
+        logits = model(question, cache=cache).logits
+    assert_close(logits, expected)
 
 
 @pytest.mark.parametrize("grown", ["length", "batch", "turns"])
@@ -225,19 +171,34 @@ def test_crop_refuses_pruned_tokens_and_positive_counts(make_pair, device):
     assert cache.get_seq_length() == 300
 
 
-def test_an_interrupted_pass_never_leaves_a_wrong_cache(make_pair, device):
-    def interrupt(*_):
-        raise KeyboardInterrupt
+@torch.no_grad()
+def test_loaded_rows_that_share_pages_write_apart(make_pair, device, tmp_path):
+    model, questions = make_pair()[0], random_ids(15, 2, device=device)
+    cache = flexdkv.prefill(model, random_ids(700, device=device))
+    for turn in random_ids(140, device=device).split(20, 1):
+        model(turn, cache=cache)
+    cache.batch_repeat_interleave(2)
+    cache.save(tmp_path / "cache")
+    answers = []
+    for own in (cache, PackedCache.load(tmp_path / "cache")):
+        model(questions[:, :1], cache=own)
+        own.crop(-122)
+        answers.append(model(questions, cache=own).logits)
+    assert_close(*answers)
 
-    (model, reference), ids = make_pair(), random_ids(400, device=device)
-    cache, torn = flexdkv.prefill(model, ids[:, :290]), flexdkv.prefill(model, ids[:, :290])
-    with model.model.layers[1].register_forward_pre_hook(interrupt):
-        for own, end in [(cache, 295), (torn, 400)]:
-            with pytest.raises(KeyboardInterrupt):
-                model(ids[:, 290:end], cache=own)
-    assert_generates(model, reference, ids[:, :300], [(0, 290)], cache=cache)
-    with pytest.raises(ValueError, match="interrupted"):
-        model.generate(ids, cache=torn, max_new_tokens=1)
+
+def test_a_cropped_row_of_nothing_but_padding_starts_afresh_or_is_refused(make_pair, device):
+    ids, mask = left_padded([random_ids(n, device=device)[0] for n in (10, 2)])
+    model, reference = make_pair()
+    cache = flexdkv.prefill(model, ids, mask)
+    cache.crop(-2)
+    assert_close(
+        model(ids[:, -2:], attention_mask=mask, cache=cache).logits[1], reference.logits(ids[1, -2:], [])
+    )
+    cache = flexdkv.prefill(flexdkv.patch(model, random_pattern(), kv_dtype="int4", compile=False), ids, mask)
+    with pytest.raises(ValueError, match="nothing but padding"):
+        cache.crop(-2)
+    assert stored(cache, 1).shape[-1] == 2
 
 
 def test_a_saved_cache_holds_nothing_of_its_forks_or_of_cropped_tokens(make_pair, device, tmp_path):
@@ -249,9 +210,20 @@ def test_a_saved_cache_holds_nothing_of_its_forks_or_of_cropped_tokens(make_pair
     fork = cache.fork()
     model(ids[:, 300:], cache=fork)
     cache.save(tmp_path / "after")
-    before, after = (PackedCache.load(tmp_path / name).layouts for name in ("before", "after"))
-    for one, other in zip(before, after, strict=True):
-        assert all(map(torch.equal, one.pool.pages, other.pool.pages))
+    loaded = (PackedCache.load(tmp_path / name).batch.pool.layers.values() for name in ("before", "after"))
+    for one, other in zip(*loaded, strict=True):
+        assert all(map(torch.equal, one.tensors(), other.tensors()))
+
+
+def test_identity_is_that_of_the_weights_when_the_cache_was_made(make_pair, device, tmp_path):
+    model, ids = make_pair()[0], random_ids(300, device=device)
+    model.load_state_dict(tiny_model(seed=1).state_dict())
+    flexdkv.prefill(model, ids).save(tmp_path / "cache")
+    right = flexdkv.patch(tiny_model(seed=1, device=device), random_pattern(), compile=False)
+    assert_close(*(x(ids[:, :3], cache=PackedCache.load(tmp_path / "cache")).logits for x in (right, model)))
+    model.model.layers[0].mlp.up_proj.weight.data[3, 5] += 0.01  # which torch does not notice
+    with pytest.raises(ValueError, match="other weights"):
+        model(ids[:, :3], cache=PackedCache.load(tmp_path / "cache"))
 
 
 @pytest.mark.parametrize(
@@ -259,6 +231,11 @@ def test_a_saved_cache_holds_nothing_of_its_forks_or_of_cropped_tokens(make_pair
     [
         (lambda: tiny_model(head_dim=32), {}, "width 16"),
         (lambda: tiny_model(seed=1), {}, "other weights"),
+        (
+            lambda: tiny_model(rope_parameters={"rope_type": "default", "rope_theta": 10_100.0}),
+            {},
+            "settings",
+        ),
         (lambda: tiny_model().half(), {}, "float32"),
         (tiny_model, {"kv_dtype": "int8"}, "int8"),
     ],

@@ -54,12 +54,37 @@ def test_a_sliding_layer_around_its_window(make_pair, device, length):
 
 def test_a_sliding_layer_frees_what_leaves_its_window(make_pair, device):
     model, reference = make_pair("gemma2", compile=True, **FAMILIES["gemma2"])
-    _, cache = assert_generates(
-        model, reference, random_ids(100, device=device), [(0, 100)], 1500, do_sample=True
-    )
-    assert cache.layouts[0].pool.size <= 2 * 7 < cache.layouts[1].pool.size
+    ids = random_ids(100, device=device)
+    _, cache = assert_generates(model, reference, ids, [(0, 100)], 1500, do_sample=True)
+    sliding, full = (cache.batch.sequences[0].table > 0).sum((1, 2))
+    assert sliding <= 2 * 8 < full
     with pytest.raises(ValueError, match="cannot crop"):
         cache.crop(-1400)
+    cache.crop(-1499)  # the prompt's end
+    assert_generates(model, reference, torch.cat([ids, ids[:, :5]], 1), [(0, 100)], cache=cache)
+
+
+def test_compiled_sliding_windows_with_padding(make_pair, device):
+    model, reference = make_pair("gemma2", compile=True, **FAMILIES["gemma2"])
+    first, second = ([random_ids(n, seed=n, device=device)[0] for n in own] for own in [(200, 3), (2, 15)])
+    (context, context_mask), (turn, turn_mask) = left_padded(first), left_padded(second)
+    options = {"cache": flexdkv.prefill(model, context, context_mask), "max_new_tokens": 70}
+    mask = torch.cat([context_mask, turn_mask], 1)
+    sequences, logits, _ = generate_logits(
+        model, torch.cat([context, turn], 1), attention_mask=mask, **options
+    )
+    for one, two, sequence, own in zip(first, second, sequences, logits, strict=True):
+        assert_close(own, reference.logits(torch.cat([one, two, sequence[-70:]]), [(0, len(one))])[-71:-1])
+
+
+@torch.no_grad()
+def test_a_compiled_bfloat16_layer(make_pair, device):
+    (model, reference), ids = make_pair(initializer_range=0.1, head_dim=64), random_ids(310, device=device)
+    reference.model.bfloat16().float()
+    cache = flexdkv.prefill(flexdkv.patch(model.bfloat16(), random_pattern()), ids[:, :300])
+    logits = torch.cat([model(token, cache=cache).logits[0] for token in ids[:, 300:].split(1, 1)])
+    expected, unpruned = (reference.logits(ids[0], turns)[300:] for turns in ([(0, 300)], []))
+    assert (logits - expected).norm() < 0.04 * expected.norm() < 0.2 * (unpruned - expected).norm()
 
 
 @pytest.mark.parametrize("patch_first", [False, True])

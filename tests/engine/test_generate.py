@@ -152,12 +152,10 @@ def test_chunked_prefill_prunes_once_and_runs_the_mlp_in_chunks(make_pair, ids, 
 
 
 def test_a_long_prompt_is_chunked_unasked(make_pair, ids, monkeypatch):
-    monkeypatch.setattr("flexdkv.hf.prefill.CHUNK_TOKENS", 128)
+    monkeypatch.setattr("flexdkv.engine.prefill.CHUNK_TOKENS", 128)
     model, reference = make_pair()
-    lengths = []
-    model.model.layers[1].input_layernorm.register_forward_pre_hook(
-        lambda _, args: lengths.append(args[0].shape[1])
-    )
+    norm, lengths = model.model.layers[1].input_layernorm, []
+    norm.forward = lambda x, forward=norm.forward: lengths.append(x.shape[1]) or forward(x)
     assert_generates(model, reference, ids, [(0, 300)])
     assert max(lengths) == 128
 

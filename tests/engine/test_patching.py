@@ -15,6 +15,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, LlamaForCausalLM
 import flexdkv
 from flexdkv import Pattern
 from flexdkv.architecture import Architecture
+from flexdkv.engine.compile import _warn_uncompiled, can_compile
 
 
 def snapshot(model):
@@ -156,12 +157,10 @@ flexdkv.patch(model, random_pattern())
 
 
 def test_a_device_without_generated_kernels_says_so_once():
-    from flexdkv.pool.compiling import can_compile
-
-    can_compile.cache_clear()
+    _warn_uncompiled.cache_clear()
     with pytest.warns(UserWarning, match="runs uncompiled") as caught:
-        assert not can_compile("mps")
-        assert not can_compile("mps")
+        assert not can_compile(torch.device("mps"), torch.float16)
+        assert not can_compile(torch.device("mps"), torch.float16)
     assert len(caught) == 1
 
 

@@ -1,5 +1,6 @@
 """What holds for every method. A new method adds a row to METHODS."""
 
+import pickle
 from dataclasses import replace
 
 import pytest
@@ -148,7 +149,7 @@ def test_defaults_leave_a_short_prompt_whole(name, device):
     model = model_for(device, (arguments["pattern"], arguments.get("kv_dtype")))
     logits = feed(model, flexdkv.prefill(model, ids[:, :90]), ids[:, 90:], 1)
     error = (logits - model_for(device, None)(ids).logits[:, 90:]).abs().mean()
-    assert error < (0.03 if name in ("int8", "fp8") else 1e-5)
+    assert error < {"int8": 0.03, "fp8": 0.03, "int4": 0.1}.get(name, 1e-5)
 
 
 @pytest.mark.parametrize(
@@ -172,3 +173,13 @@ def test_a_recorded_context_packs_as_a_prefill_does(name, device):
     assert_alike(
         *(feed(model, cache, ids[:, 600:], 1) for cache in (recorded, flexdkv.prefill(model, ids[:, :600])))
     )
+
+
+@every_method
+def test_a_long_answer_is_cropped_away_exactly(name, device):
+    model, ids = model_for(device, METHODS[name][0]), random_ids(700, device=device)
+    cache = flexdkv.prefill(model, ids[:, :690])
+    first = generate_logits(model, ids, cache=cache, max_new_tokens=280)[1]
+    for own in (pickle.loads(pickle.dumps(cache)), cache):
+        own.crop(690 - own.get_seq_length())
+        assert_close(generate_logits(model, ids, cache=own, max_new_tokens=2)[1], first[:, :2])

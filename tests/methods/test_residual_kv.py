@@ -10,6 +10,7 @@ from tiny import random_ids, random_pattern, tiny_model
 import flexdkv
 from flexdkv import ResidualKV
 from flexdkv.architecture import Architecture
+from flexdkv.cache.archive import Archive
 from flexdkv.hf.support import inspect_model
 from flexdkv.learning.residual_codec import fit_pca, train_mlp
 from flexdkv.methods.integers import dequantize, quantize
@@ -17,7 +18,6 @@ from flexdkv.methods.residual import linear_codec, reference_places, residual_co
 from flexdkv.methods.residual_file import write_codec
 from flexdkv.methods.rotation import Rotation
 from flexdkv.methods.seams import Strip, extend
-from flexdkv.cache.archive import Archive
 
 ARCHITECTURE = Architecture("toy", 4, 2, 16, (None,) * 3)
 

@@ -1,16 +1,17 @@
 import pytest
 import torch
+from pages import stored
 from reference import assert_close, dense_attention
 from tiny import random_ids, tiny_model
 
 import flexdkv
 from flexdkv import StructKV
 from flexdkv.architecture import Architecture
+from flexdkv.attention.dense import causal_attention
 from flexdkv.hf.routing import run_decoder
 from flexdkv.learning.pivot import calibrate_pivot
 from flexdkv.methods.seams import LayerPrompt
 from flexdkv.methods.struct import pivot_from, saliency
-from flexdkv.attention.dense import causal_attention
 
 LAYERS, LENGTH, WINDOW = 6, 200, 8
 
@@ -60,8 +61,8 @@ def full_length_reference(model, ids, pivot, decay, compute, storage):
 def test_the_shortened_pass_equals_a_masked_full_length_one(
     pivot, decay, compute, storage, chunk, monkeypatch
 ):
-    monkeypatch.setattr("flexdkv.hf.prefill.BLOCK", 1)
-    monkeypatch.setattr("flexdkv.hf.prefill.CHUNK_TOKENS", chunk)
+    monkeypatch.setattr("flexdkv.engine.prefill._LEAST_CHUNK", 1)
+    monkeypatch.setattr("flexdkv.engine.prefill.CHUNK_TOKENS", chunk)
     model, ids = tiny_model(num_hidden_layers=LAYERS, initializer_range=0.1), random_ids(LENGTH + 5)
     expected = full_length_reference(model, ids, pivot, decay, compute, storage)
     flexdkv.patch(
@@ -69,11 +70,11 @@ def test_the_shortened_pass_equals_a_masked_full_length_one(
     )
     with torch.no_grad():
         prompt = model(ids[:, :LENGTH], logits_to_keep=1)
-        stored = [layout.lengths(prompt.cache.positions()).tolist() for layout in prompt.cache.layouts]
+        counts = stored(prompt.cache).sum(2).tolist()
         assert_close(
             torch.cat([prompt.logits, model(ids[:, LENGTH:], cache=prompt.cache).logits], 1)[0], expected
         )
-    assert stored == [[int(storage * LENGTH)] * 2] * LAYERS
+    assert counts == [[int(storage * LENGTH)] * 2] * LAYERS
 
 
 def test_saliency_is_the_eager_weights_of_the_last_queries():
@@ -112,11 +113,11 @@ def test_auto_equals_a_run_with_its_pivot_fixed():
 def test_per_head_sets_differ_and_smoothing_keeps_the_size():
     model = flexdkv.patch(tiny_model(), StructKV(0.2, 1, per_head=True, at_least=0), compile=False)
     cache = flexdkv.prefill(model, random_ids(LENGTH))
-    assert cache.layouts[0].lengths(cache.positions()).tolist() == [40, 40]
+    assert stored(cache)[0].sum(1).tolist() == [40, 40]
     shared = flexdkv.prefill(
         flexdkv.patch(model, StructKV(0.2, 1, at_least=0), compile=False), random_ids(LENGTH)
     )
-    assert not torch.equal(cache.layouts[0].pool.pages[0], shared.layouts[0].pool.pages[0])
+    assert not torch.equal(stored(cache), stored(shared))
 
 
 def test_refusals():
