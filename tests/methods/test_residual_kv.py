@@ -6,11 +6,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from reference import assert_close
 from tiny import random_ids, random_pattern, tiny_model
+from torch.nn.functional import silu
 
 import flexdkv
 from flexdkv import ResidualKV
 from flexdkv.architecture import Architecture
 from flexdkv.cache.archive import Archive
+from flexdkv.hf.context import record_context
+from flexdkv.hf.setup import rotation_of
 from flexdkv.hf.support import inspect_model
 from flexdkv.learning.residual_codec import fit_pca, train_mlp
 from flexdkv.methods.integers import dequantize, quantize
@@ -162,7 +165,20 @@ def test_a_fitted_codec_is_used_and_saved_with_the_cache(trained, tmp_path):
     assert set(cache.layouts[1].archives[0][0].weights) == set(weights[1])
     cache.save(tmp_path / "cache")
     logits = model(ids[:, 400:], cache=cache).logits
-    assert trained or (logits - dense).abs().mean() < 0.02
+    if trained:
+        # Forty steps give a poor codec, so it is held to the paper's formula and not to the dense model.
+        k, v = (x[0] for x in record_context(model, ids[:, :400])[1])
+        exact = replace(method, codec=tmp_path / "codec", bits=None)
+        exact = exact.for_model(inspect_model(model), rotation_of(model), pruned=False)
+        archive = code(exact, k, v, [392])
+        x = exact.rotation.joined(k, v, torch.arange(400))[8 : 8 + archive.tokens]
+        mean = archive.tensors["references"][archive.tensors["neighbours"].long()].mean(1)
+        gate, up, down, decoder = (weights[1][name] for name in ("gate", "up", "down", "decoder"))
+        coded, base = ((silu(y @ gate) * (y @ up)) @ down for y in (x, mean))
+        rebuilt = exact.rotation.joined(*decode(exact, archive), torch.arange(8, 8 + archive.tokens))
+        torch.testing.assert_close(rebuilt, (coded - base) @ decoder + mean, atol=1e-4, rtol=0)
+    else:
+        assert (logits - dense).abs().mean() < 0.02
     assert_close(
         flexdkv.patch(model, method, compile=False)(
             ids[:, 400:], cache=flexdkv.PackedCache.load(tmp_path / "cache")
