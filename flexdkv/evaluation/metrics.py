@@ -5,23 +5,26 @@ import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 
+# Latin, Greek and Cyrillic. Other scripts put no spaces between words, or join particles to them.
+_LETTER = "[a-zA-Z\u00c0-\u00d6\u00d8-\u00f6\u00f8-\u052f\u1e00-\u1fff]"
+
 
 def any_found(references: Sequence[str], answer: str) -> float:
     return float(share_found(references, answer) > 0)
 
 
 def share_found(references: Sequence[str], answer: str) -> float:
-    answer = _folded(answer)
-    return sum(_folded(reference) in answer for reference in references) / len(references)
+    answer = folded(answer)
+    return sum(_occurs(folded(reference), answer) for reference in references) / len(references)
 
 
 def found_verbatim(references: Sequence[str], answer: str) -> float:
-    return float(any(reference in answer for reference in references))
+    return float(any(_occurs(reference, answer) for reference in references))
 
 
 def exact(references: Sequence[str], answer: str) -> float:
     """Equal, but for case, spacing and a closing full stop."""
-    return float(_folded(answer).rstrip(".") in {_folded(reference).rstrip(".") for reference in references})
+    return float(folded(answer).rstrip(".") in {folded(reference).rstrip(".") for reference in references})
 
 
 def first_number(references: Sequence[str], answer: str) -> float:
@@ -31,7 +34,7 @@ def first_number(references: Sequence[str], answer: str) -> float:
 
 def character_f1(references: Sequence[str], answer: str) -> float:
     """F1 over letters and digits, for languages that put no spaces between words."""
-    given, *wanted = (Counter(filter(str.isalnum, _folded(text))) for text in (answer, *references))
+    given, *wanted = (Counter(filter(str.isalnum, folded(text))) for text in (answer, *references))
     return max(2 * (given & own).total() / max(1, given.total() + own.total()) for own in wanted)
 
 
@@ -60,5 +63,19 @@ def closest_function(candidates: Sequence[str], references: Sequence[str], answe
     return float(bleu[references[0]] == max(bleu.values()) >= 0.8)
 
 
-def _folded(text: str) -> str:
+def _occurs(reference: str, answer: str) -> bool:
+    """Whether it stands in the answer whole: 205 is not in 4205, 1,205 or 205.5, nor "art" in "party"."""
+    before = after = ""
+    if re.match(_LETTER, reference):
+        before = f"(?<!{_LETTER})"
+    elif digits := re.match(r"\d+", reference):
+        before = r"(?<!\d)(?<!\d\.)" + (r"(?<!\d,)" if len(digits[0]) == 3 else "")
+    if re.match(_LETTER, reference[-1:]):
+        after = f"(?!{_LETTER})"
+    elif reference[-1:].isdecimal():
+        after = r"(?!\d|\.0*[1-9]|,\d{3}(?!\d))"
+    return re.search(before + re.escape(reference) + after, answer) is not None
+
+
+def folded(text: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", text).casefold().split())

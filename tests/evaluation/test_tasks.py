@@ -3,6 +3,7 @@
 import json
 import random
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 
 import pytest
@@ -121,6 +122,13 @@ def test_a_bad_row_is_refused_with_its_line(tmp_path, line, message):
         (metrics.exact, ["New York"], " new  york.\n", 1),
         (metrics.exact, ["York"], "New York", 0),
         (metrics.found_verbatim, ["aB3"], "ab3", 0),
+        *((metrics.any_found, ["205"], x, 0) for x in ("4205", "2057", "1,205", "0.205", "205.5", "205,000")),
+        *((metrics.any_found, ["205"], x, 1) for x in ("4205 or 205.", "(205)", "205km", "205.0", "是205号")),
+        (metrics.any_found, ["2"], "1,2,3", 1),
+        (metrics.any_found, ["北京"], "在北京市", 1),
+        (metrics.share_found, ["art", "Éva", "C++"], "A party for éva's C++17", 2 / 3),
+        (metrics.found_verbatim, ["205"], "4205", 0),
+        (partial(ruler._score, False), ["205", "ab", "c"], "4205 AB", 2 / 3),
         (metrics.first_number, ["12"], "12.0, not 7", 1),
         (metrics.first_number, ["12"], "7, not 12", 0),
         (metrics.character_f1, ["北京大学"], "在北京。", 4 / 7),

@@ -57,9 +57,15 @@ def _case(name: str, row: dict[str, Any], request: Request) -> Case:
     separator = "\n\n" if is_qa else "\n"
     cut = text.rindex(separator + (text.partition("\n")[0] if is_qa else ""))
     context = f"{row['input_example']}\n{text[:cut]}" if "input_example" in row else text[:cut]
-    score = partial(metrics.any_found if is_qa else metrics.share_found, row["outputs"])
+    score = partial(_score, is_qa, row["outputs"])
     question = Question(text[cut + len(separator) :], score, LIMITS[name], row["gen_prefix"])
     return partial(ask, request.tokenizer, context, [question], separator=separator, fit_into=request.window)
+
+
+def _score(any_suffices: bool, references: list[str], answer: str) -> float:
+    """RULER's own rule, kept so that scores compare with published ones: a part of a word counts too."""
+    found = [metrics.folded(reference) in metrics.folded(answer) for reference in references]
+    return float(any(found)) if any_suffices else sum(found) / len(found)
 
 
 def _generate(name: str, tokenizer: Any, length: int, count: int) -> list[dict[str, Any]]:
