@@ -32,7 +32,7 @@ _DRIFT = 0.25  # 4-bit rounding moves weights by about a tenth, and unrelated we
 
 
 def digest(*parts: Any) -> str:
-    """Of plain values, tensors and dataclasses by their contents, and of anything else by its repr."""
+    """Of plain values, tensors, dataclasses and plain objects by their contents; of the rest by repr."""
     return hashlib.sha256(json.dumps(parts, default=_contents, sort_keys=True).encode()).hexdigest()[:24]
 
 
@@ -226,6 +226,8 @@ def _contents(value: Any) -> Any:
         return sorted(map(digest, value))
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return [type(value).__name__, {f.name: getattr(value, f.name) for f in dataclasses.fields(value)}]
+    if type(value).__repr__ is object.__repr__ and hasattr(value, "__dict__"):  # that repr is an address
+        return [type(value).__name__, {name: x for name, x in vars(value).items() if name[0] != "_"}]
     return repr(value)
 
 
@@ -253,7 +255,8 @@ def _keys() -> Tensor:
 
 def _settings(config: Any) -> dict[str, Any]:
     """The fields that differ from their defaults, so that one added by a later release changes nothing."""
-    defaults, settings = _defaults(type(config)), {"model_type": config.model_type}
+    config_class: type = type(config)
+    defaults, settings = _defaults(config_class), {"model_type": config.model_type}
     for name, value in vars(config).items():
         if _IDLE_FIELDS.fullmatch(name):
             continue

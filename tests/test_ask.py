@@ -108,10 +108,18 @@ def test_a_kept_cache_is_reused_only_for_the_same_document_and_settings(ask, fol
     assert (tmp_path / "other.txt").read_text() == "Another text."
 
 
+def test_a_kept_cache_with_an_older_key_is_rebuilt(ask, tmp_path):
+    ask("Who?", "--cache", tmp_path / "cache")
+    cache = flexdkv.PackedCache.load(tmp_path / "cache")
+    cache.info["document"] = "0" * 64
+    cache.save(tmp_path / "cache")
+    assert "replacing" in ask("Who?", "--cache", tmp_path / "cache")[2]
+
+
 def test_a_kept_cache_is_not_reused_by_a_light_fine_tune(run, ask, folder, tokenizer, tmp_path):
     ask("Who?", "--cache", tmp_path / "cache")
     model = AutoModelForCausalLM.from_pretrained(folder / "model")
-    model.model.layers[1].self_attn.k_proj.weight.data *= 1.01
+    model.model.embed_tokens.weight.data[1000:1015] *= 1.01
     for part in (model, tokenizer):
         part.save_pretrained(tmp_path / "tuned")
     options = [

@@ -14,6 +14,7 @@ import flexdkv
 from flexdkv import identity
 from flexdkv.hf.support import inspect_model
 from flexdkv.identity import descends_from, digest, landmarks, model_identity
+from flexdkv.methods.rotation import Rotation
 from flexdkv.pattern.sources import pattern_for
 
 
@@ -35,6 +36,15 @@ def test_every_bit_and_its_place_count():
     assert len(set(map(digest, variants))) == len(variants)
     odd = x.bfloat16()[1:]
     assert digest(odd, x[:9000].view(90, 100).T) == digest(odd.clone(), x[:9000].view(90, 100).T.contiguous())
+
+
+def test_a_method_is_digested_by_its_contents():
+    def bound(value):
+        method = flexdkv.ResidualKV(weights={0: {"decoder": torch.full([2, 2], value)}})
+        return method.for_model(inspect_model(tiny_model()), Rotation(torch.ones(8)), pruned=False)
+
+    same, again, other = map(bound, (1.0, 1.0, 2.0))
+    assert digest(same) == digest(again) != digest(other)
 
 
 def test_the_identity_is_the_one_in_saved_files():

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from flexdkv.cli.ask import ask
-from flexdkv.cli.console import console
+from flexdkv.cli.console import say
 from flexdkv.cli.convert import convert
 from flexdkv.cli.evaluate import evaluate
 from flexdkv.cli.fit_codec import fit_codec
@@ -49,5 +49,5 @@ def main() -> None:
     try:
         app()
     except (ValueError, OSError, ImportError) as error:
-        console.print(f"flexdkv: {error}")
+        say(f"flexdkv: {error}")
         raise SystemExit(1) from None

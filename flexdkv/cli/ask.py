@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from flexdkv.cli.console import console, progress_bar, working
+from flexdkv.cli.console import console, progress_bar, say, working
 from flexdkv.cli.models import (
     DEFAULT_MODEL,
     DeviceOption,
@@ -57,13 +57,14 @@ def ask(
         raise FileNotFoundError(f"no file at {file}")
     if any(not question.strip() for question in questions or ()):
         raise ValueError("a question is empty")
-    if cache is not None and not cache.parent.is_dir():
-        raise FileNotFoundError(f"cannot keep the cache in {cache}: its folder does not exist")
     check_model_name(model)
     with working(f"Loading {model}"):
         from flexdkv import patch
+        from flexdkv.files import check_writable
         from flexdkv.hf.routing import find_decoder
 
+        if cache is not None:
+            check_writable(cache, "cache", overwrite=True)
         arguments = _patch_arguments(method, pattern, codec)
         conversation = _open(file, model)
         for question in questions or ():
@@ -93,7 +94,7 @@ def ask(
             answered = conversation.ask(loaded, question, max_new_tokens, streamer, remember=not questions)
         if conversation.read is None:
             _report_size(answered, loaded)
-        console.print(streamer.summary())
+        say(streamer.summary())
 
 
 def _patch_arguments(method: str, pattern: str | None, codec: Path | None) -> dict[str, Any]:
@@ -143,16 +144,16 @@ def _read(conversation: Any, model: Any, path: Path | None, settings: object) ->
     from flexdkv.identity import digest, model_identity
 
     key = digest(conversation.context, settings, model_identity(model.get_decoder()))
-    if path.exists():
-        saved = PackedCache.load(path)  # refuses any other file, so that it is not overwritten
+    if path.exists() and path.stat().st_size:
+        saved = PackedCache.load(path)
         if "document" not in saved.info:
             raise ValueError(f"{path} was not written by flexdkv ask: choose another --cache")
         assert saved.origin is not None
         if saved.info["document"] == key and not settings_of(model).origin.misfit(saved.origin):
             conversation.read = saved
-            console.print(f"Read the cache from {path}")
+            say(f"Read the cache from {path}")
             return
-        console.print(f"{path} holds another document, model or setting; replacing it")
+        say(f"{path} holds another document, model or setting; replacing it")
     conversation.read_with(model).info["document"] = key
     conversation.read.save(path)
 
@@ -162,14 +163,14 @@ def _report_size(cache: Any, model: Any) -> None:
     dense = cache.origin.architecture.dense_bytes(tokens, model.dtype.itemsize)
     sizes = f"dense cache {dense / 1e6:.1f} MB, packed {cache.nbytes / 1e6:.1f} MB"
     why = " with room for the answer: pruning pays on longer texts" if cache.nbytes > dense else ""
-    console.print(f"{tokens:,} tokens: {sizes} ({cache.nbytes / dense:.0%}){why}")
+    say(f"{tokens:,} tokens: {sizes} ({cache.nbytes / dense:.0%}){why}")
 
 
 @contextmanager
 def _layer_progress(decoder: Any, description: str) -> Iterator[None]:
     with progress_bar() as bar, ExitStack() as hooks:
         if not console.is_terminal:
-            console.print(description)
+            say(description)
         task = bar.add_task(description, total=len(decoder.layers))
         for layer in decoder.layers:
             hooks.enter_context(layer.register_forward_hook(lambda *_: bar.advance(task)))
@@ -177,7 +178,7 @@ def _layer_progress(decoder: Any, description: str) -> Iterator[None]:
 
 
 def _typed_questions() -> Iterator[str]:
-    console.print("Ask away; end with Ctrl-D.")
+    say("Ask away; end with Ctrl-D.")
     while True:
         if sys.stdin.isatty():
             console.print("> ", end="")

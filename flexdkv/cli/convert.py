@@ -6,9 +6,11 @@ from typing import Annotated
 import typer
 
 from flexdkv.cli import formats
+from flexdkv.printing import one_line
 
 
 def convert(
+    context: typer.Context,
     source: formats.Source,
     out: Annotated[Path, typer.Argument(help="The .safetensors file to write.")],
     keep: formats.Keep = None,
@@ -24,20 +26,13 @@ def convert(
     """Save a Distance-KV, DuoAttention, MoA or KVzip file as a flexdkv pattern."""
     from flexdkv.files import check_writable
 
-    if out.suffix != ".safetensors":  # which also keeps it from replacing the published file
+    if out.suffix != ".safetensors":
         raise ValueError(f"the output must be a .safetensors file, not {out}")
-    check_writable(out, overwrite or out.resolve() == Path(source).resolve())
-    pattern = formats.open_pattern(
-        source,
-        keep,
-        kv_heads=kv_heads,
-        sparsity=sparsity,
-        ratio=ratio,
-        length=length,
-        sink=sink,
-        recent=recent,
-    )
+    check_writable(out, "pattern", overwrite or out.resolve() == Path(source).resolve())
+    pattern = formats.open_pattern(context)
     pattern.save(out)
-    print(f"Wrote {out}: {pattern.layers} layers of {pattern.kv_heads} KV heads, keep={pattern.keep:.3f}")
+    print(
+        f"Wrote {one_line(out)}: {pattern.layers} layers of {pattern.kv_heads} KV heads, keep={pattern.keep:.3f}"
+    )
     if push is not None:
         print(pattern.push_to_hub(push))

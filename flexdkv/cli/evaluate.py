@@ -7,7 +7,7 @@ from typing import Annotated, TypeVar
 import typer
 from typer import Option
 
-from flexdkv.cli.console import console
+from flexdkv.cli.console import say
 from flexdkv.cli.jobs import reporting, start_job
 from flexdkv.cli.models import DeviceOption, Dtype, DtypeOption, load_model
 
@@ -80,7 +80,7 @@ def evaluate(
         )
     if leads:
         print((out / "results.md").read_text(encoding="utf-8"))
-        console.print(f"Wrote the table, results.json and plots to {out}")
+        say(f"Wrote the table, results.json and plots to {out}")
 
 
 def _listed(values: list[str] | None, parse: Callable[[str], T], option: str) -> list[T]:

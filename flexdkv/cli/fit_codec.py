@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from flexdkv.cli.console import console, progress_bar
+from flexdkv.cli.console import progress_bar, say
 from flexdkv.cli.jobs import start_job
 from flexdkv.cli.models import DeviceOption, Dtype, DtypeOption, load_model
 
@@ -34,7 +34,7 @@ def fit_codec(
     from flexdkv.methods.residual import ResidualKV
     from flexdkv.methods.residual_file import write_codec
 
-    check_writable(out, overwrite)
+    check_writable(out, "codec", overwrite)
     method = ResidualKV(code_share=code_share)
     texts = [read_text(path) for path in text] if text else training_texts()
     loaded, tokenizer = load_model(model, dtype, device)
@@ -53,4 +53,4 @@ def fit_codec(
         else:
             weights = residual_codec.fit_pca(loaded, method, batches, report)
     write_codec(out, weights, inspect_model(loaded))
-    console.print(f"Wrote {out}")
+    say(f"Wrote {out}")

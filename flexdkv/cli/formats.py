@@ -14,8 +14,8 @@ Source = Annotated[
 Keep = Annotated[float | None, typer.Option(help="Share of the cache that stays. Default: the file's own.")]
 
 
-def _option(meaning: str, *names: str) -> Any:
-    return typer.Option(*names, help=meaning, rich_help_panel="Other projects' files")
+def _option(meaning: str) -> Any:
+    return typer.Option(help=meaning, rich_help_panel="Other projects' files")
 
 
 KvHeads = Annotated[int | None, _option("Distance-KV, MoA: the model's KV heads.")]
@@ -24,13 +24,16 @@ Ratio = Annotated[float | None, _option("KVzip: share of full heads. Default: 0.
 Length = Annotated[int | None, _option("MoA: tokens of prompt and answer. Default: 8192.")]
 Sink = Annotated[int | None, _option("DuoAttention, KVzip: first tokens that every head keeps.")]
 Recent = Annotated[int | None, _option("DuoAttention: last tokens that every head keeps.")]
+_OPTIONS = ("kv_heads", "sparsity", "ratio", "length", "sink", "recent")
 
 
-def open_pattern(source: str, keep: float | None, **options: Any) -> "Pattern":
-    from flexdkv.pattern.sources import find_shipped, load_pattern
+def open_pattern(context: typer.Context) -> "Pattern":
+    """The pattern that a command's source, --keep and format options name."""
+    from flexdkv.pattern import Pattern
+    from flexdkv.pattern.sources import find_shipped
 
-    options = {name: value for name, value in options.items() if value is not None}
-    pattern = None if options or Path(source).exists() else find_shipped(source)
-    if pattern is None:
-        pattern = load_pattern(source, **options)
+    source, keep = context.params["source"], context.params["keep"]
+    options = {name: context.params[name] for name in _OPTIONS if context.params[name] is not None}
+    shipped = None if options or Path(source).exists() else find_shipped(source)
+    pattern = shipped or Pattern.load(source, **options)
     return pattern if keep is None else pattern.at(keep)

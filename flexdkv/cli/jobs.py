@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
-from flexdkv.cli.console import console, progress_bar
+from flexdkv.cli.console import console, progress_bar, say
 from flexdkv.cli.models import check_model_name
 
 
@@ -15,7 +15,7 @@ def start_job(model: str) -> None:
     """What a long command does first, since importing torch alone takes seconds."""
     check_model_name(model)
     if os.environ.get("RANK", "0") == "0":
-        console.print(f"Loading {model}")
+        say(f"Loading {model}")
     _join_processes()
 
 
@@ -45,6 +45,6 @@ def reporting(shown: bool) -> Iterator[Any]:
             bar.update(tasks[stage], completed=done)
             if not console.is_terminal and done % -(-total // 10) == 0:
                 left = bar.tasks[-1].time_remaining
-                console.print(f"{stage} {done}/{total}" + (f", about {left:.0f} s left" if left else ""))
+                say(f"{stage} {done}/{total}" + (f", about {left:.0f} s left" if left else ""))
 
         yield report

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from flexdkv.cli.console import console
+from flexdkv.cli.console import console, say
 from flexdkv.cli.jobs import reporting, start_job
 from flexdkv.cli.models import DeviceOption, Dtype, DtypeOption, load_model
 
@@ -56,9 +56,9 @@ def learn(
     path = out or Path(f"{Path(model).resolve().name}.safetensors")
     checkpoint = Path(f"{path}.checkpoint")
     team = Team()
-    team.from_leader(lambda: check_writable(path, overwrite))
+    team.from_leader(lambda: check_writable(path, "pattern", overwrite))
     if team.leads and checkpoint.exists():
-        console.print(f"Resuming from {checkpoint}")
+        say(f"Resuming from {checkpoint}")
     loaded, tokenizer = load_model(model, dtype, device)
     with reporting(team.leads) as progress, warnings.catch_warnings(record=True) as caught:
         pattern = learning.learn(
@@ -86,5 +86,5 @@ def learn(
         checkpoint.unlink()
         console.print(held_out_table(pattern.info["held_out"]))
         for warning in caught:
-            console.print(f"Warning: {warning.message}")
-        console.print(f"Wrote {path}, with a default budget of keep={pattern.keep:.2f}")
+            say(f"Warning: {warning.message}")
+        say(f"Wrote {path}, with a default budget of keep={pattern.keep:.2f}")

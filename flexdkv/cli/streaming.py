@@ -1,6 +1,7 @@
 """Prints an answer as it comes, and times it."""
 
 import statistics
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -8,6 +9,8 @@ from itertools import pairwise
 from typing import Any
 
 from transformers import TextStreamer
+
+from flexdkv.printing import escape_controls
 
 
 class TimedStreamer(TextStreamer):
@@ -27,6 +30,10 @@ class TimedStreamer(TextStreamer):
             self._waiting.close()
             self._arrivals.append(time.perf_counter())
         super().put(value)
+
+    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
+        """An answer may quote the document's control codes, which a terminal would obey."""
+        super().on_finalized_text(escape_controls(text) if sys.stdout.isatty() else text, stream_end)
 
     def summary(self) -> str:
         """By the median step, which a compilation does not move."""

@@ -14,7 +14,7 @@ from flexdkv.evaluation.probes import Task
 from flexdkv.evaluation.results import Outcome, Result, suite_means, task_results
 from flexdkv.evaluation.runner import Protocol, Runner
 from flexdkv.evaluation.tasks import Request, load_tasks
-from flexdkv.files import PathLike, replacing
+from flexdkv.files import PathLike, check_ours, replacing, write_picture
 from flexdkv.hf.patching import unpatch
 from flexdkv.hf.support import window_of
 from flexdkv.learning.recipe import Progress
@@ -49,13 +49,13 @@ def evaluate(
     request = Request(tokenizer, window, max(lengths, default=window), seed=seed)
     lengths = sorted(set(lengths)) or [min(DEFAULT_LENGTH, window)]
     loaded = load_tasks(tasks, lengths, request, samples)
+    team.from_leader(lambda: _check_folder(folder, loaded))
     folder.mkdir(parents=True, exist_ok=True)
+    journal = Journal(folder, team.rank)
     try:
         bench = Bench(unpatch(model), tokenizer, pattern, max(lengths), folder, progress)
         variants = variants_of(methods, keep, bench)
-        results = _measure(
-            Runner(bench, variants, Journal(folder, team.rank), protocol), loaded, team, progress
-        )
+        results = _measure(Runner(bench, variants, journal, protocol), loaded, team, progress)
     finally:
         unpatch(model)
     if team.leads:
@@ -72,6 +72,14 @@ def evaluate(
         _write_report(folder, settings, results)
         _draw(bench, variants, results, protocol)
     return results
+
+
+def _check_folder(folder: Path, tasks: Sequence[Task]) -> None:
+    """Refuse now, not after hours of measuring, to write over the user's own files."""
+    for name in ("results.json", "results.md"):
+        check_ours(folder / name, "report")
+    for name in ("bytes", *(task.name for task in tasks if task.name.startswith("needles"))):
+        check_ours(folder / f"{name}.png", "picture")
 
 
 def _measure(runner: Runner, tasks: Sequence[Task], team: Team, progress: Progress) -> list[Result]:
@@ -96,16 +104,16 @@ def _write_report(folder: Path, settings: dict[str, Any], results: Sequence[Resu
         "results.md": tables.markdown(results, settings["notes"], settings["after_question"]),
     }
     for name, text in texts.items():
-        with replacing(folder / name) as scratch:
+        with replacing(folder / name, "report") as scratch:
             scratch.write_text(text, encoding="utf-8")
 
 
 def _draw(bench: Bench, variants: Sequence[Variant], results: Sequence[Result], protocol: Protocol) -> None:
     where = "after" if protocol.after_question else "before"
     title = f"{Path(bench.model.name_or_path).name}, pruned {where} the question"
-    plots.budget_figure(results, title).savefig(bench.folder / "bytes.png", dpi=110)
+    write_picture(bench.folder / "bytes.png", plots.budget_figure(results, title))
     ours = any(variant.name == DISTANCE_KV for variant in variants)
     protected = (bench.pattern.sink, bench.pattern.recent) if ours else (0, 0)
     for task in dict.fromkeys(result.task for result in results if result.needles):
         grid = [result for result in results if result.task == task]
-        plots.needle_figure(grid, title, *protected).savefig(bench.folder / f"{task}.png", dpi=110)
+        write_picture(bench.folder / f"{task}.png", plots.needle_figure(grid, title, *protected))

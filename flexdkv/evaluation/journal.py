@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+from flexdkv.files import check_ours
+
 
 class Entry(NamedTuple):
     kept: float  # share of the dense cache's bytes
@@ -17,12 +19,14 @@ class Journal:
 
     def __init__(self, folder: Path, rank: int = 0) -> None:
         self.path = folder / f"journal-{rank}.jsonl"
+        check_ours(self.path, "journal")
         self.entries: dict[str, Entry] = {}
         for path in sorted(folder.glob("journal-*.jsonl")):
             for line in path.read_bytes().splitlines():
-                with contextlib.suppress(ValueError, TypeError):  # a line that a kill cut short is done again
-                    key, *entry = json.loads(line)
-                    self.entries[key] = Entry(*entry)
+                # A line that a kill cut short is measured again.
+                with contextlib.suppress(ValueError, TypeError, OverflowError, RecursionError):
+                    key, kept, value = json.loads(line)
+                    self.entries[key] = Entry(float(kept), value if isinstance(value, str) else float(value))
 
     def add(self, entries: Mapping[str, Entry]) -> None:
         self.entries.update(entries)

@@ -28,7 +28,7 @@ def fit_kvzip(model: Any, tokenizer: Any, window: int) -> Pattern:
     request, boundary = render(tokenizer, "Text", _REQUEST)
     ids = context + request[boundary:] + context[len(writer.opening) :]
     sink = max(len(writer.opening), _LEAST_SINK)
-    return kvzip(head_scores(model, ids, range(sink, len(context))), sink=sink)
+    return Pattern(**kvzip(head_scores(model, ids, range(sink, len(context))), sink=sink))
 
 
 @torch.no_grad()

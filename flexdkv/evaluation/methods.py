@@ -81,8 +81,8 @@ class Bench:
         return pattern_for(source, self.model, self.architecture)
 
     def windowed(self, window: int) -> Pattern:
-        pattern = streaming_llm(self.architecture.layers, self.architecture.kv_heads, window, _STREAMING_SINK)
-        return replace(pattern, architecture=self.architecture)
+        fields = streaming_llm(self.architecture.layers, self.architecture.kv_heads, window, _STREAMING_SINK)
+        return Pattern(**fields, architecture=self.architecture)
 
     def budget(self, keep: float | None, context: int) -> float:
         return self.pattern.kept_share(context) if keep is None else keep
@@ -163,12 +163,8 @@ def _static(pattern: Pattern, origin: str, bench: Bench) -> Method:
 
 def _learned(ranking: str, origin: str, bench: Bench) -> Method:
     def fit(checkpoint: Path) -> Pattern:
-        options: dict[str, Any] = {
-            "length": bench.length,
-            "checkpoint": checkpoint,
-            "progress": bench.progress,
-        }
-        return learn(bench.model, bench.tokenizer, ranking=ranking, held_out=0, **options)
+        run = partial(learn, bench.model, bench.tokenizer, length=bench.length, progress=bench.progress)
+        return run(ranking=ranking, held_out=0, checkpoint=checkpoint)
 
     return _static(bench.fitted(ranking, fit), origin, bench)
 

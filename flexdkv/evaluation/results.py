@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import groupby
 from statistics import fmean
 from typing import NamedTuple
 
@@ -103,8 +102,3 @@ def suite_means(tasks: Sequence[Task], results: Sequence[Result]) -> list[Result
             name = f"{suite}, mean of {len(parts)}"
             means.append(Result(name, length, method, keep, kept, "score", mean, interval, count))
     return means
-
-
-def by_length(results: Sequence[Result]) -> dict[int | None, list[Result]]:
-    ordered = sorted(results, key=lambda result: result.length or 0)
-    return {length: list(group) for length, group in groupby(ordered, lambda result: result.length)}

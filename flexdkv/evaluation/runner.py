@@ -49,6 +49,8 @@ class Runner:
     ) -> None:
         self.bench, self.variants, self.journal, self.protocol = bench, variants, journal, protocol
         self.model = bench.model
+        generation = bench.model.generation_config.to_diff_dict()  # its stop tokens end an answer
+        self.model_key = digest(bench.identity, generation | {"transformers_version": None})
         self._patch_dense()
 
     @torch.no_grad()
@@ -74,9 +76,7 @@ class Runner:
         ids, done = probes[0].prompt[: probes[0].boundary], self.journal.entries
         setups = [variant.setup(len(ids)) for variant in self.variants]
         setup_keys = list(map(_setup_key, setups))
-        probe_keys = [
-            digest(self.bench.identity, p.kind, p.prompt, p.boundary, p.target, p.limit) for p in probes
-        ]
+        probe_keys = [digest(self.model_key, p.kind, p.prompt, p.boundary, p.target, p.limit) for p in probes]
         missing = {
             key: setup
             for key, setup in zip(setup_keys, setups, strict=True)

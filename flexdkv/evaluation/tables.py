@@ -1,11 +1,13 @@
 """Results as Markdown, which also reads well in a terminal."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import groupby
 from statistics import fmean
 
 from flexdkv.evaluation.methods import DENSE
-from flexdkv.evaluation.results import Result, by_length
+from flexdkv.evaluation.results import Result
+from flexdkv.printing import aligned, one_line
 
 DENSE_FAILS_BELOW = 0.3
 _OVER_BUDGET = 0.005
@@ -22,16 +24,17 @@ _MARKS = {
 def markdown(results: Sequence[Result], notes: Mapping[str, str], after_question: bool) -> str:
     """A table for each length: methods down, tasks across."""
     where = "after the question, as plain `generate` does" if after_question else "before the question"
+    ordered = sorted(results, key=lambda result: result.length or 0)
     sections = [
         f"## {f'{length:,} tokens' if length else 'Data sets and files'}\n\n{_table(group)}"
-        for length, group in by_length(results).items()
+        for length, group in groupby(ordered, lambda result: result.length)
     ]
     marks = [f"- {mark} {text}" for mark, text in _MARKS.items() if any(mark in part for part in sections)]
     remarks = [f"- {_escaped(name)}: {_escaped(note)}." for name, note in notes.items()]
     return "\n\n".join([f"Pruned {where}. {_LEGEND}", *sections, "\n".join(marks + remarks)]).strip() + "\n"
 
 
-def _table(results: Sequence[Result]) -> str:
+def _table(results: Iterable[Result]) -> str:
     rows: dict[tuple[str, float | None], list[Result]] = {}
     for result in results:
         rows.setdefault((result.method, result.keep), []).append(result)
@@ -39,9 +42,8 @@ def _table(results: Sequence[Result]) -> str:
     for (method, keep), row in rows.items():
         kept = fmean(result.kept for result in row)
         lines.append([_escaped(method), f"{keep:g}" if keep else "", f"{kept:.3f}", *map(_cell, row)])
-    widths = [max(3, *map(len, column)) for column in zip(*lines, strict=True)]
-    lines.insert(1, ["-" * width for width in widths])
-    return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
+    heading, *body = aligned(lines, str.ljust)
+    return "\n".join(f"| {' | '.join(line)} |" for line in (heading, ["-" * len(x) for x in heading], *body))
 
 
 def _heading(dense: Result) -> str:
@@ -58,4 +60,4 @@ def _cell(result: Result) -> str:
 
 def _escaped(text: str) -> str:
     """Names come from users' files. An underscore inside a word is plain in Markdown."""
-    return re.sub(r"[\\`*\[\]<>|&$~]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(text.split()))
+    return re.sub(r"[\\`*\[\]<>|&$~]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", one_line(text))

@@ -21,19 +21,28 @@ class Checkpoint:
             tensors |= {f"{index}/{name}": tensor for name, tensor in moments.items()}
         write_tensors(self.path, _KIND, _VERSION, tensors, {"step": step, "settings": self.settings})
 
-    def read(self) -> tuple[int, dict[str, Any]] | None:
+    def read(self, recipe: Recipe) -> tuple[int, dict[str, Any]] | None:
         """The steps done and the saved tensors, if a run was interrupted."""
         if not self.path.exists():
             return None
         tensors, header, _ = read_tensors(self.path, _KIND, _VERSION)
-        if changed := [
-            name for name, value in self.settings.items() if header["settings"].get(name) != value
-        ]:
+        step, saved = header.get("step"), header.get("settings")
+        if not isinstance(saved, dict) or type(step) is not int:
+            raise self._damaged()
+        if changed := [name for name, value in self.settings.items() if saved.get(name) != value]:
             raise ValueError(
                 f"{self.path} is from a run with another {', '.join(changed)}: "
                 "repeat that run's options to resume it, or delete the file to start afresh"
             )
-        return header["step"], tensors
+        shapes: dict[str, Any] = {f"state/{name}": x.shape for name, x in recipe.state.state_dict().items()}
+        for index, x in enumerate(recipe.state.parameters() if step else ()):  # AdamW's, after its first step
+            shapes |= {f"{index}/step": (), f"{index}/exp_avg": x.shape, f"{index}/exp_avg_sq": x.shape}
+        if not 0 <= step <= recipe.steps or shapes != {name: x.shape for name, x in tensors.items()}:
+            raise self._damaged()
+        return step, tensors
+
+    def _damaged(self) -> ValueError:
+        return ValueError(f"{self.path} is not a valid checkpoint: delete it to start afresh")
 
 
 def restore(recipe: Recipe, tensors: dict[str, Any]) -> None:

@@ -22,11 +22,6 @@ ROUNDS, NEEDLES = 4, 4
 _MANIFESTS = list(product(PAPER_SHAPES, PAPER_QUESTIONS))  # of one round
 
 
-def scheduled_prefills(bins: int) -> int:
-    """Prefills when none is reused, as in the reference: a round per step, and all rounds to initialise."""
-    return (STEPS + ROUNDS) * len(_MANIFESTS) * -(-bins // NEEDLES)
-
-
 def initial_log_alpha(retrieval: Tensor) -> Tensor:
     probability = torch.sigmoid(torch.logit(torch.tensor(0.7)) + 6 * (retrieval - retrieval.mean()))
     return torch.logit(probability, eps=0.001) - OPEN_SHIFT

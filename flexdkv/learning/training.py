@@ -14,7 +14,7 @@ SAVE_SECONDS = 15.0
 def train(recipe: Recipe, shop: Workshop, checkpoint: Checkpoint | None) -> None:
     """Run the recipe's steps, from the checkpoint if there is one. Only the leading process touches it."""
     checkpoint = checkpoint if shop.team.leads else None
-    if saved := shop.team.from_leader(lambda: checkpoint and checkpoint.read()):
+    if saved := shop.team.from_leader(lambda: checkpoint and checkpoint.read(recipe)):
         first, tensors = saved
         restore(recipe, tensors)
     else:

@@ -2,12 +2,14 @@
 
 from collections.abc import Mapping
 
+import torch
 from torch import Tensor
 
 from flexdkv.architecture import Architecture
 from flexdkv.files import PathLike, read_tensors, write_tensors
 
 FORMAT_VERSION = 1
+_DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 
 
 def write_codec(
@@ -19,10 +21,30 @@ def write_codec(
 
 def read_codec(path: PathLike, architecture: Architecture) -> dict[int, dict[str, Tensor]]:
     tensors, header, _ = read_tensors(path, "codec", FORMAT_VERSION)
-    if (fitted_for := Architecture.from_json(header["architecture"])) != architecture:
+    try:
+        fitted_for = Architecture.from_json(header.get("architecture"))
+        weights = _by_layer(tensors, fitted_for)
+    except ValueError as error:
+        raise ValueError(f"{path} is not a valid codec: {error}") from None
+    if fitted_for != architecture:
         raise ValueError(f"the codec is for {fitted_for}, but the model is {architecture}")
-    weights: dict[int, dict[str, Tensor]] = {}
-    for key, matrix in tensors.items():
-        layer, name = key.split(".")
-        weights.setdefault(int(layer), {})[name] = matrix
     return weights
+
+
+def _by_layer(tensors: dict[str, Tensor], architecture: Architecture) -> dict[int, dict[str, Tensor]]:
+    """Every layer must have the matrices of one codec, a PCA or a SwiGLU, in the sizes of layer 0's."""
+    width = 2 * architecture.kv_heads * architecture.head_dim
+    code, hidden = ((*tensors[key].shape, 0)[0] if key in tensors else 0 for key in ("0.decoder", "0.down"))
+    if not 0 < code <= width or code % 4:  # codes are packed up to four in a byte
+        raise ValueError(f"its codes must have a width that is a multiple of 4, up to {width}")
+    swiglu = {"gate": [width, hidden], "up": [width, hidden], "down": [hidden, code]}
+    shapes = {"decoder": [code, width], **(swiglu if hidden else {"importance": [width]})}
+    layers = range(architecture.layers)
+    wanted = {f"{layer}.{name}": shape for layer in layers for name, shape in shapes.items()}
+    for key in sorted(wanted.keys() | tensors.keys()):
+        x = tensors.get(key)
+        if x is None or list(x.shape) != wanted.get(key):
+            raise ValueError(f"the tensor {key!r:.40} is missing, spare or of the wrong shape")
+        if x.dtype not in _DTYPES or not x.isfinite().all():
+            raise ValueError(f"the tensor {key!r} must hold finite floating-point numbers")
+    return {layer: {name: tensors[f"{layer}.{name}"] for name in shapes} for layer in layers}

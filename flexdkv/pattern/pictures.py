@@ -3,7 +3,7 @@
 from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
-from torch.nn.functional import adaptive_avg_pool1d
+from torch.nn.functional import adaptive_avg_pool1d, pad
 
 from flexdkv.pattern.rule import Pattern
 
@@ -15,11 +15,12 @@ _MAX_COLUMNS = 1024
 
 def retention_figure(pattern: Pattern, name: str, context: int) -> Figure:
     """What each head keeps of `context` tokens, with the share kept by layer and by distance beside it."""
-    # Layer by layer, so that a long context never needs a float for every token of every head.
+    # A few tokens stand for each column, so that a long context needs no float for every token.
     columns = min(context, _MAX_COLUMNS)
+    bins = pattern.token_bins(context).flip(0)[:: max(1, context // (8 * _MAX_COLUMNS))]
     layers = [
-        adaptive_avg_pool1d(pattern.token_mask(context, layer).flip(-1).float(), columns).numpy()
-        for layer in range(pattern.layers)
+        adaptive_avg_pool1d(pad(bits, (0, 1), value=True)[:, bins].float(), columns).numpy()
+        for bits in pattern.bits
     ]
     rows = [head for layer in layers for head in layer]
 

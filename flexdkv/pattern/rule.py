@@ -11,9 +11,8 @@ from torch.nn.attention.flex_attention import BlockMask, create_block_mask
 from torch.nn.functional import pad
 
 from flexdkv.architecture import Architecture
-from flexdkv.files import PathLike, read_tensors, write_tensors
-
-FORMAT_VERSION = 1
+from flexdkv.files import PathLike
+from flexdkv.pattern.storage import push, read_file, read_source, write_file
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -37,8 +36,8 @@ class Pattern:
     def __post_init__(self) -> None:
         for name, least in (("block", 1), ("sink", 0), ("recent", 0)):
             value = getattr(self, name)
-            if not isinstance(value, int) or not least <= value < 2**31:
-                raise ValueError(f"{name} must be a whole number from {least} to 2^31 - 1, not {value!r}")
+            if type(value) is not int or not least <= value < 2**31:
+                raise ValueError(f"{name} must be a whole number from {least} to 2^31 - 1, not {value!r:.40}")
         bits = torch.as_tensor(self.bits).cpu()
         if bits.ndim != 3 or not bits.numel():
             raise ValueError(f"bits must have shape [layers, KV heads, bins], not {list(bits.shape)}")
@@ -50,6 +49,12 @@ class Pattern:
             if scores.shape != bits.shape or scores.isnan().any():
                 raise ValueError(f"scores must be numbers in the shape of bits, {list(bits.shape)}")
             object.__setattr__(self, "scores", scores)
+        if (retrieval := self.retrieval) is not None:
+            fits = retrieval.ndim == 3 and retrieval.shape[::2] == bits.shape[::2] and retrieval.numel()
+            if not fits or not retrieval.isfinite().all():
+                raise ValueError("retrieval must be finite numbers in the shape [layers, query heads, bins]")
+        if not isinstance(self.info, dict):
+            raise ValueError(f"info must be a dict, not a {type(self.info).__name__}")
         if self.architecture is not None:
             self.check_fits(self.architecture)
 
@@ -168,41 +173,28 @@ class Pattern:
         return create_block_mask(rule, None, self.kv_heads * group, query_length, kv_length, device=device)
 
     def save(self, path: PathLike) -> None:
-        tensors = {"bits": self.bits, "scores": self.scores, "retrieval": self.retrieval}
-        header = {
-            "block": self.block,
-            "sink": self.sink,
-            "recent": self.recent,
-            "architecture": self.architecture and self.architecture.to_json(),
-            "info": self.info,
-        }
-        present = {name: tensor for name, tensor in tensors.items() if tensor is not None}
-        write_tensors(path, "pattern", FORMAT_VERSION, present, header)
+        write_file(path, vars(self))
 
     @classmethod
     def read(cls, path: PathLike) -> "Pattern":
         """Read a file that `save` wrote."""
-        tensors, header, _ = read_tensors(path, "pattern", FORMAT_VERSION)
-        try:
-            architecture = (
-                None if header["architecture"] is None else Architecture.from_json(header["architecture"])
-            )
-            return cls(**{**tensors, **header, "architecture": architecture})
-        except (KeyError, TypeError, ValueError) as error:
-            raise ValueError(f"{path} is not a valid pattern: {error}") from None
+        return cls._from_fields(read_file(path), path)
 
     @classmethod
     def load(cls, source: PathLike, **format_options: Any) -> "Pattern":
         """Load a pattern from a file, a folder or a Hub name, in our format or another project's."""
-        from flexdkv.pattern.sources import load_pattern  # which builds Patterns, so it imports this module
+        return cls._from_fields(read_source(source, **format_options), source)
 
-        return load_pattern(source, **format_options)
+    @classmethod
+    def _from_fields(cls, fields: dict[str, Any], source: PathLike) -> "Pattern":
+        try:
+            return cls(**fields)
+        except ValueError as error:
+            raise ValueError(f"{source} is not a valid pattern: {error}") from None
 
     def push_to_hub(self, repo_id: str, **options: Any) -> str:
         """Upload to a Hub repository, for `load(repo_id)`. Options: `filename`, `private`."""
-        from flexdkv.pattern.hub import push  # which imports this module
-
-        return push(self, repo_id, **options)
+        return push(self.save, repo_id, **options)
 
     def __repr__(self) -> str:
         return (

@@ -1,6 +1,6 @@
 """A pattern in words and tables."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -8,6 +8,7 @@ import torch
 
 from flexdkv.pattern.baselines import ANY_LENGTH
 from flexdkv.pattern.rule import Pattern
+from flexdkv.printing import aligned, one_line
 
 _USUAL_LENGTHS = (2048, 8192, 32768, 131072)
 _USUAL_HEAD_DIM = 128  # for files that do not record their model's
@@ -19,7 +20,7 @@ def usual_lengths(pattern: Pattern) -> list[int]:
     return within if pattern.length >= ANY_LENGTH else [*within, pattern.length]
 
 
-def describe(pattern: Pattern) -> dict[str, str]:
+def describe(pattern: Pattern) -> str:
     bins = f"{pattern.bins} bins of {pattern.block} tokens, reaching {pattern.length:,}"
     facts = {
         "shape": str(pattern.architecture or f"{pattern.layers} layers of {pattern.kv_heads} KV heads"),
@@ -28,46 +29,38 @@ def describe(pattern: Pattern) -> dict[str, str]:
         "keep": f"{pattern.keep:.3f}"
         + (" only" if pattern.scores is None else "; its scores serve any budget"),
     }
-    plain = {name: str(value) for name, value in pattern.info.items() if not isinstance(value, list | dict)}
-    return facts | {name.replace("_", " "): value for name, value in plain.items() if name not in facts}
+    for name, value in pattern.info.items():
+        if not isinstance(value, list | dict):
+            facts.setdefault(one_line(name.replace("_", " ")), one_line(value))
+    return "\n".join(f"{name:<12} {value}" for name, value in facts.items())
 
 
-def cache_sizes(pattern: Pattern, lengths: Iterable[int]) -> tuple[str, list[dict[str, str]]]:
-    """What the sizes assume, and a row for each context length."""
+def size_table(pattern: Pattern, lengths: Iterable[int]) -> str:
+    """The cache's size at each context length."""
     head_dim = pattern.architecture.head_dim if pattern.architecture else _USUAL_HEAD_DIM
     mebibytes = 2 * head_dim * torch.bfloat16.itemsize / 2**20  # one head's key and value for one token
     dense = replace(pattern, bits=torch.ones_like(pattern.bits))
-    rows = [
-        {
-            "tokens": f"{length:,}",
-            "dense MiB": f"{int(dense.kept_tokens(length).sum()) * mebibytes:,.1f}",
-            "kept MiB": f"{int(pattern.kept_tokens(length).sum()) * mebibytes:,.1f}",
-            "kept": f"{pattern.kept_share(length):.1%}",
-        }
-        for length in lengths
-    ]
+    rows = [["tokens", "dense MiB", "kept MiB", "kept"]]
+    for length in lengths:
+        whole, kept = (int(one.kept_tokens(length).sum()) * mebibytes for one in (dense, pattern))
+        rows.append([f"{length:,}", f"{whole:,.1f}", f"{kept:,.1f}", f"{kept / whole:.1%}"])
     width = "of width" if pattern.architecture else "taken to have width"
-    return f"Keys and values in 16 bits, for heads {width} {head_dim}", rows
+    return _table(f"Keys and values in 16 bits, for heads {width} {head_dim}:", rows)
 
 
-def held_out_table(rows: Sequence[Mapping[str, Any]]) -> str:
-    """What `learn` measured at each budget."""
-    cells = [
-        {
-            "keep": "dense" if row["keep"] == 1 else f"{row['keep']:.2f}",
-            "correct": str(row["correct"]),
-            "accuracy (95% interval)": "{accuracy:.0%} ({accuracy_low:.0%} to {accuracy_high:.0%})".format_map(
-                row
-            ),
-            "KL to dense": f"{row['kl']:.4f}",
-        }
-        for row in rows
-    ]
-    return f"Held out: {rows[0]['questions']} questions, {rows[0]['prose_tokens']} prose tokens\n{as_text(cells)}"
+def held_out_table(measured: Any) -> str:
+    """What `learn` measured at each budget. It may come from a file, and so be anything."""
+    rows = [["keep", "correct", "accuracy (95% interval)", "KL to dense"]]
+    try:
+        for row in measured:
+            keep = "dense" if row["keep"] == 1 else f"{row['keep']:.2f}"
+            accuracy = "{accuracy:.0%} ({accuracy_low:.0%} to {accuracy_high:.0%})".format_map(row)
+            rows.append([keep, f"{row['correct']:d}", accuracy, f"{row['kl']:.4f}"])
+        title = "Held out: {questions:d} questions, {prose_tokens:d} prose tokens".format_map(measured[0])
+    except (LookupError, TypeError, ValueError, OverflowError):
+        raise ValueError("the pattern's info holds a malformed held_out table") from None
+    return _table(title, rows)
 
 
-def as_text(rows: Sequence[Mapping[str, str]]) -> str:
-    """Rows as right-aligned columns under their keys."""
-    lines = [list(rows[0]), *(list(row.values()) for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return "\n".join("  ".join(map(str.rjust, line, widths)) for line in lines)
+def _table(title: str, rows: Sequence[Sequence[str]]) -> str:
+    return "\n".join([title, *map("  ".join, aligned(rows, str.rjust))])

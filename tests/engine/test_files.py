@@ -2,7 +2,10 @@
 
 import json
 import os
+import signal
 import struct
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -14,7 +17,7 @@ from tiny import random_ids, random_pattern, tiny_model
 
 import flexdkv
 from flexdkv import PackedCache, Pattern
-from flexdkv.files import read_tensors, write_tensors
+from flexdkv.files import read_tensors, replacing, write_tensors
 
 SAVED = Path(__file__).parent / "saved"  # written by the release that introduced each version; never rewrite
 READERS = {"pattern": Pattern.load, "cache": PackedCache.load}
@@ -105,17 +108,56 @@ def test_a_newer_version_another_kind_and_a_missing_file_are_named(kind, tmp_pat
         READERS[kind](tmp_path / "missing.safetensors")
 
 
-@kinds
-def test_a_failed_save_leaves_the_old_file(kind, tmp_path, monkeypatch):
-    def fail(tensors, path, metadata):
-        path.write_bytes(b"half")
-        raise OSError("disk full")
+def test_every_version_up_to_the_newest_is_read(tmp_path):
+    for version in (1, 2):
+        write_tensors(tmp_path / "file", "cache", version, {}, {"a": 1})
+        assert read_tensors(tmp_path / "file", "cache", 2) == ({}, {"a": 1}, version)
 
-    (tmp_path / "file").write_bytes(b"old")
-    monkeypatch.setattr("flexdkv.files.save_file", fail)
-    with pytest.raises(OSError, match="disk full"):
-        READERS[kind](saved(kind)).save(tmp_path / "file")
-    assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == {"file": b"old"}
+
+@kinds
+def test_a_full_disk_is_named_and_leaves_the_old_file(kind, tmp_path):
+    resource, path = pytest.importorskip("resource"), tmp_path / "file"
+    path.write_bytes(saved(kind).read_bytes()[:-1])  # ours, though cut short
+    loaded, limits = READERS[kind](saved(kind)), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))
+    try:
+        with pytest.raises(OSError, match=r"cannot write .*file: .*too large"):
+            loaded.save(path)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert {x.name: x.read_bytes() for x in tmp_path.iterdir()} == {"file": saved(kind).read_bytes()[:-1]}
+
+
+@kinds
+def test_a_save_replaces_only_an_empty_file_or_its_own_kind(kind, tmp_path):
+    loaded, path = READERS[kind](saved(kind)), tmp_path / "file"
+    for content in (b"notes", saved("cache" if kind == "pattern" else "pattern").read_bytes()):
+        path.write_bytes(content)
+        with pytest.raises(ValueError, match=f"not a flexdkv {kind}"):
+            loaded.save(path)
+        assert path.read_bytes() == content
+    path.write_bytes(b"")
+    for _ in range(2):
+        loaded.save(path)
+    READERS[kind](path)
+
+
+def test_a_killed_save_is_cleared_away_and_a_running_one_is_not(tmp_path):
+    script = """
+import os, signal
+from flexdkv.files import replacing
+with replacing("file", "pattern"), replacing("other", "pattern"):
+    os.kill(os.getpid(), signal.SIGKILL)
+"""
+    assert subprocess.run([sys.executable, "-c", script], cwd=tmp_path).returncode == -signal.SIGKILL
+    assert len(list(tmp_path.iterdir())) == 2
+    with replacing(tmp_path / "file", "pattern") as running:
+        assert len(list(tmp_path.iterdir())) == 2  # this save's folder has taken the killed one's place
+        for folder in tmp_path.iterdir():
+            os.utime(folder, (0, 0))
+        random_pattern().save(tmp_path / "file")
+        assert running.exists()
+    assert [path.name for path in tmp_path.iterdir()] == ["file"]
 
 
 def test_a_pattern_follows_the_umask_and_a_cache_is_private(make_pair, device, tmp_path):

@@ -40,6 +40,12 @@ def test_the_grid_averages_by_depth_and_marks_protected_needles():
     assert [label.get_text() for label in axes.get_xticklabels() if "*" in label.get_text()] == ["95*"]
 
 
+def test_a_name_brings_no_control_code_or_line_into_the_table():
+    table = markdown(results_of(Task("a\x1b[2J\n# b", 1000, []), [1.0]), {"m\x9b": "from \x07\u2028x"}, False)
+    assert table.replace("\n", "").isprintable()
+    assert r"a\\x1b\[2J # b (n=1)" in table
+
+
 def test_users_names_stay_text():
     results = results_of(Task(ODD_NAME, 1000, []), [1.0], [Needle(0.5, 500, 500)])
     assert markdown(results, {}, False).count(r"\_a\|\<b\>\$\\c{\$") == 2

@@ -8,6 +8,7 @@ from dataclasses import replace
 import pytest
 import torch
 from learning.learning_kit import learner_model, tiny_tokenizer
+from peft import LoraConfig, get_peft_model
 from reference import Reference
 from tiny import random_ids, random_pattern
 from torch.nn.functional import kl_div
@@ -151,6 +152,41 @@ def test_the_journal_resumes_and_knows_what_changed(tmp_path, prefills):
     assert prefills == [200, 201, 201]
     assert measure(pattern=random_pattern(seed=1)) != first
     assert measure(model=learner_model(seed=1)) != first
+
+
+def test_the_journal_tells_adapters_and_stop_tokens_apart(tmp_path, prefills):
+    config = LoraConfig(r=2, target_modules=["v_proj"], init_lora_weights=False)
+    model = get_peft_model(learner_model(), config, "first")
+    model.add_adapter("second", config)
+
+    def measure(adapter):
+        model.set_adapter(adapter)
+        run = make_runner(tmp_path, [], model=flexdkv.unpatch(model))
+        return run.run([Probe("generate", random_ids(210)[0].tolist(), CONTEXT, limit=6)])
+
+    first = measure("first")
+    assert measure("second") != first
+    assert (measure("first"), len(prefills)) == (first, 2)
+    model.generation_config.eos_token_id = list(range(model.config.vocab_size))
+    assert measure("first")[0][0].value == ""
+
+
+@pytest.mark.parametrize(
+    "name", ["results.md", "results.json", "bytes.png", "needles.png", "journal-0.jsonl"]
+)
+def test_a_users_file_in_the_folder_is_refused_before_any_work(tmp_path, prefills, name):
+    (tmp_path / name).write_text('{"model": "mine"}')
+    with pytest.raises(ValueError, match=f"{name} exists and is not a flexdkv"):
+        evaluate(learner_model(), tiny_tokenizer(), tmp_path, pattern=random_pattern(), lengths=[1024])
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {name: '{"model": "mine"}'}
+    assert not prefills
+
+
+def test_a_second_run_replaces_its_own_report(tmp_path):
+    options = {"tasks": ["needles"], "methods": [], "lengths": [1024], "protocol": EAGER}
+    for samples in (1, 2):
+        count = evaluate(learner_model(), tiny_tokenizer(), tmp_path, samples=[samples], **options)[0].count
+        assert f"(n={count})" in (tmp_path / "results.md").read_text(encoding="utf-8")
 
 
 def test_kvzip_scores_are_the_largest_attention_weights():

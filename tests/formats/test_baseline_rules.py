@@ -4,7 +4,7 @@ import pytest
 import torch
 from tiny import random_pattern
 
-from flexdkv.pattern import baselines
+from flexdkv.pattern import Pattern, baselines
 from flexdkv.pattern.ablations import ABLATIONS, ablate
 
 
@@ -13,7 +13,7 @@ def kept(pattern, context, layer=0, head=0):
 
 
 def test_streaming_llm_keeps_sink_and_window():
-    pattern = baselines.streaming_llm(1, 1, window=6)
+    pattern = Pattern(**baselines.streaming_llm(1, 1, window=6))
     assert kept(pattern, 16) == [*range(4), *range(10, 16)]
     assert kept(pattern, 10) == list(range(10))
     assert len(kept(pattern, 200_000)) == 10
@@ -21,24 +21,24 @@ def test_streaming_llm_keeps_sink_and_window():
 
 def test_duo_attention_streams_the_lowest_gates():
     gates = torch.tensor([[0.9, -0.1], [0.4, 1.0]])
-    pattern = baselines.duo_attention(gates, 0.5, sink=2, recent=3)
+    pattern = Pattern(**baselines.duo_attention(gates, 0.5, sink=2, recent=3))
     assert pattern.bits[..., 0].tolist() == [[True, False], [False, True]]
     assert kept(pattern, 10, head=1) == [0, 1, 7, 8, 9]
     assert kept(pattern, 10) == list(range(10))
-    assert baselines.duo_attention(gates, 0).bits.all()
-    assert not baselines.duo_attention(gates, 1).bits.any()
+    assert baselines.duo_attention(gates, 0)["bits"].all()
+    assert not baselines.duo_attention(gates, 1)["bits"].any()
 
 
 @pytest.mark.parametrize("sparsity", [0.1, 0.25, 0.5, 0.77])
 def test_duo_attention_agrees_with_the_quantile(sparsity):
     gates = torch.rand(4, 8, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
     assert torch.equal(
-        baselines.duo_attention(gates, sparsity).bits[..., 0], gates >= gates.quantile(sparsity)
+        baselines.duo_attention(gates, sparsity)["bits"][..., 0], gates >= gates.quantile(sparsity)
     )
 
 
 def test_duo_attention_clips_then_breaks_ties_by_index():
-    pattern = baselines.duo_attention(torch.tensor([[1.0, 1.0], [1.3, 1.0]]), 0.5)
+    pattern = Pattern(**baselines.duo_attention(torch.tensor([[1.0, 1.0], [1.3, 1.0]]), 0.5))
     assert pattern.bits.flatten().tolist() == [True, True, False, False]
 
 
@@ -46,7 +46,7 @@ def test_duo_attention_clips_then_breaks_ties_by_index():
     ("ratio", "full"), [(0.5, [1, 0, 0, 0]), (0.6, [1, 0, 0, 1]), (1, [1] * 4), (0, [0] * 4)]
 )
 def test_kvzip_keeps_heads_strictly_above_its_threshold(ratio, full):
-    pattern = baselines.kvzip(torch.tensor([[0.9, 0.1], [0.5, 0.7]]), ratio, sink=3)
+    pattern = Pattern(**baselines.kvzip(torch.tensor([[0.9, 0.1], [0.5, 0.7]]), ratio, sink=3))
     assert pattern.bits.flatten().int().tolist() == full
     assert kept(pattern, 50, head=1) == list(range(50 if ratio == 1 else 3))
 
@@ -55,12 +55,12 @@ def test_kvzip_keeps_heads_strictly_above_its_threshold(ratio, full):
     ("alpha", "beta", "span"), [(-1024, 0.125, 128), (1024, 0.25, 2048), (0, 0.3, 1280), (2048, 1, 4096)]
 )
 def test_moa_spans(alpha, beta, span):
-    pattern = baselines.moa(torch.tensor([[alpha]]), torch.tensor([[beta]]), 4096)
+    pattern = Pattern(**baselines.moa(torch.tensor([[alpha]]), torch.tensor([[beta]]), 4096))
     assert kept(pattern, 4096) == [*range(64), *range(4096 - span + 64, 4096)]
 
 
 def test_moa_window_is_fixed_by_the_total_length():
-    pattern = baselines.moa(torch.tensor([[1024]]), torch.tensor([[0.25]]), 4096)
+    pattern = Pattern(**baselines.moa(torch.tensor([[1024]]), torch.tensor([[0.25]]), 4096))
     assert kept(pattern, 3072) == [*range(64), *range(1088, 3072)]
 
 

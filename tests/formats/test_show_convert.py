@@ -57,6 +57,20 @@ def test_show_gives_cache_sizes_and_leaves_text_as_text(tmp_path):
         assert imread(tmp_path / "new" / picture).std() > 0
 
 
+def test_show_prints_no_control_code_or_line_from_a_file(tmp_path):
+    replace(random_pattern(), info={"a\x1b[2J": "b\nkeep 1\x07\u202e\ud800"}).save(tmp_path / "p")
+    assert r"a\x1b[2J     b keep 1\x07\u202e\ud800" in run("show", tmp_path / "p").split("\n")
+
+
+def test_show_replaces_only_its_own_pictures(tmp_path):
+    random_pattern().save(tmp_path / "p")
+    for _ in range(2):
+        run("show", tmp_path / "p", "--pictures", tmp_path)
+    retention_figure(random_pattern(), "mine", 100).savefig(tmp_path / "pattern.png")
+    with pytest.raises(ValueError, match="not a flexdkv picture"):
+        run("show", tmp_path / "p", "--pictures", tmp_path)
+
+
 def test_show_gives_the_table_of_a_learned_pattern():
     assert "0.20 46 48% (38% to 58%)" in " ".join(run("show", "SmolLM2-135M-Instruct").split())
 

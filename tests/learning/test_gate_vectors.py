@@ -61,8 +61,6 @@ def test_initialisation():
 
 def test_schedule():
     assert [paper.penalty_weight(step) for step in (0, 1, 2, 3, 43)] == [0.125, 0.25, 0.375, 0.5, 0.5]
-    assert paper.scheduled_prefills(1013) == 44_704 + 4_064
-    assert paper.scheduled_prefills(245) == 48 * 248
 
 
 @pytest.mark.parametrize("bins", [4, 5, 8, 245])

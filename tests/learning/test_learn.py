@@ -6,6 +6,7 @@ from learning_kit import SMALL, SMALL_PAPER, learner_model, tiny_tokenizer
 from torch.testing import assert_close
 
 import flexdkv
+from flexdkv.files import read_tensors, write_tensors
 from flexdkv.hf.support import inspect_model
 from flexdkv.learning import paper, table, training
 from flexdkv.learning.geometry import blank_pattern
@@ -133,6 +134,19 @@ def test_an_interrupted_run_resumes_to_the_same_result(tmp_path, monkeypatch, ba
         learn(base=base, checkpoint=path, progress=interrupt)
     with pytest.raises(ValueError, match="another seed"):
         learn(base=base, checkpoint=path, seed=1)
+    tuned = learner_model()
+    tuned.model.layers[0].mlp.up_proj.weight.data[1, 1] += 1e-3
+    with pytest.raises(ValueError, match="another model"):
+        learn(tuned, base, checkpoint=path)
+    tensors, header, _ = read_tensors(path, "checkpoint", 1)
+    for damage in [
+        (tensors, header | {"step": 10**6}),
+        (tensors, header | {"settings": []}),
+        (tensors | {"0/exp_avg": torch.zeros(1)}, header),
+    ]:
+        write_tensors(tmp_path / "odd", "checkpoint", 1, *damage)
+        with pytest.raises(ValueError, match="not a valid checkpoint"):
+            learn(base=base, checkpoint=tmp_path / "odd")
     resumed = learn(base=base, checkpoint=path, progress=lambda *report: reports.append(report))
     assert reports[0] == ("Learning", 3, base["steps"])
     assert_close(resumed.scores, learn(base=base).scores, atol=0, rtol=0)

@@ -56,6 +56,7 @@ def test_learning_on_own_files(run, folder, tmp_path):
     ("extra", "message"),
     [
         (["--out=old"], "old exists"),
+        (["--out=old", "--overwrite"], "is not a flexdkv pattern"),
         (["--out=."], "is a folder"),
         (["--out=missing/p"], "cannot write missing/p"),
         (["--text=missing.txt"], "missing.txt"),
@@ -68,6 +69,26 @@ def test_bad_paths_are_refused_before_the_model_loads(run, tmp_path, extra, mess
     code, shown = run("learn", ".", *extra)
     assert code == 1 and message in shown
     assert (tmp_path / "old").read_text() == "precious"
+
+
+def test_a_models_weights_are_never_replaced(run, tmp_path, monkeypatch):
+    learner_model().save_pretrained(tmp_path / "model")
+    monkeypatch.chdir(tmp_path / "model")
+    weights = (tmp_path / "model" / "model.safetensors").read_bytes()
+    for command in (
+        ["learn", "."],
+        ["learn", ".", "--overwrite"],
+        ["fit-codec", ".", "model.safetensors", "--overwrite"],
+        ["convert", "SmolLM2-135M-Instruct", "model.safetensors", "--overwrite"],
+        ["ask", "config.json", "Who?", "--model", ".", "--cache", "model.safetensors"],
+    ):
+        code, shown = run(*command)
+        assert code == 1 and "is not a flexdkv" in shown and "--overwrite" not in shown
+    assert (tmp_path / "model" / "model.safetensors").read_bytes() == weights
+
+
+def test_an_error_is_one_harmless_line(run):
+    assert run("show", "a\x1b[2J\nb")[1] == "flexdkv: no pattern file at a\\x1b[2J b\n"
 
 
 def test_two_processes_match_one(run, folder, tmp_path):

@@ -6,6 +6,7 @@ from flexdkv.evaluation import metrics
 from flexdkv.evaluation.probes import Probe, Question, Task, ask
 from flexdkv.evaluation.tasks.request import Request
 from flexdkv.evaluation.tasks.rows import Row, read_rows
+from flexdkv.printing import one_line
 
 _METRICS = {"any": metrics.any_found, "all": metrics.share_found, "exact": metrics.exact}
 _DEFAULT_LIMIT = 32
@@ -20,7 +21,7 @@ def load(request: Request) -> Task:
     cases = [partial(_probes, request, *group) for group in by_context.items()][: request.samples]
     for case in cases:  # a bad row should stop the run now, not hours into it
         case()
-    return Task(request.source.name, None, cases)
+    return Task(one_line(request.source.name), None, cases)
 
 
 def _probes(request: Request, context: str, rows: list[Row]) -> list[Probe]:

@@ -83,10 +83,5 @@ def _case(name: str, row: Row, request: Request) -> Case:
         limit = _MIXED_LIMITS.get(name, {}).get(kind_name, limit)
         questions.append(Question(text, partial(metric, answers), limit, history=tuple(history)))
         history.append((text, ", ".join(answers)))
-    context = row.get("context", "input")  # one set's context is a list of numbers
-    context = (
-        ", ".join(row.texts("context", "input"))
-        if isinstance(context, list)
-        else row.text("context", "input")
-    )
+    context = ", ".join(row.texts("context", "input"))  # one set's context is a list of numbers
     return partial(ask, request.tokenizer, context, questions, fit_into=request.length)

@@ -8,6 +8,7 @@ from flexdkv.files import read_text
 from flexdkv.learning.documents import Fact, Writer
 from flexdkv.learning.text import encode, held_out_text
 from flexdkv.learning.wording import TEST
+from flexdkv.printing import one_line
 
 NEEDLES = 10  # in one context, one in each tenth of it
 PASSAGES, PASSAGE_TOKENS = 4, 48  # scored at the end of one context, each behind a boundary of its own
@@ -73,4 +74,4 @@ def _indices(request: Request) -> range:
 
 
 def _named(task: str, request: Request) -> str:
-    return task if request.source is None else f"{task}={request.source.name}"
+    return task if request.source is None else f"{task}={one_line(request.source.name)}"
