@@ -8,8 +8,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from flexdkv.hf.linear import head_forward
-from flexdkv.pool import compiling
 from reference import assert_close, assert_generates
 from tiny import left_padded, random_ids, random_pattern, tiny_model
 from torch._dynamo.utils import counters

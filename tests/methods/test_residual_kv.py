@@ -130,7 +130,7 @@ def test_the_tail_is_coded_each_time_it_reaches_256():
     )
     for column in range(250, 400):
         logits = model(ids[:, column : column + 1], cache=cache).logits
-        assert cache.layouts[1].archives[0][0].tokens == (column >= 264) * 128 + (column >= 392) * 128
+        assert cache.batch.sequences[0].archives[1][0].tokens == (column >= 264) * 128 + (column >= 392) * 128
         if column < 264:
             assert_close(logits[:, 0], dense[:, column])
 
@@ -142,7 +142,7 @@ def test_a_later_turn_is_coded_at_its_own_positions():
     model(ids[:, 500:1000], cache=cache)
     model(ids[:, 1000:], cache=cache)
     kept = pattern.token_mask(500, 1).repeat(1, 2)
-    for archive, own in zip(cache.layouts[1].archives[0], kept, strict=True):
+    for archive, own in zip(cache.batch.sequences[0].archives[1], kept, strict=True):
         assert archive.tokens >= 384
         assert archive.tensors["positions"].tolist() == own.nonzero()[8 : 8 + archive.tokens, 0].tolist()
 
@@ -162,7 +162,7 @@ def test_a_fitted_codec_is_used_and_saved_with_the_cache(trained, tmp_path):
     cache = flexdkv.prefill(
         flexdkv.patch(model, replace(method, codec=tmp_path / "codec"), compile=False), ids[:, :400]
     )
-    assert set(cache.layouts[1].archives[0][0].weights) == set(weights[1])
+    assert set(cache.batch.sequences[0].archives[1][0].weights) == set(weights[1])
     cache.save(tmp_path / "cache")
     logits = model(ids[:, 400:], cache=cache).logits
     if trained:
