@@ -1,6 +1,7 @@
 import os
 
 import pytest
+from fuzzing import memory_cap  # noqa: F401
 from hypothesis import HealthCheck, Phase, settings
 
 settings.register_profile(

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from flexdkv import devices, torch_private
+from flexdkv.engine.replay import GraphCall
 
 _INDUCTOR_OPTIONS: dict[str, Any] = {
     "cpu": {},
@@ -27,12 +28,22 @@ _FIXED_GLOBALS = re.compile(
 )
 _QUIET_SECONDS = 3  # a graph loads from the disk cache in less
 _lock = threading.RLock()  # while one thread compiles, torch refuses to run compiled code in another
+_listeners: list[list[GraphCall] | None] = []  # that of the call which holds the lock
 
 
-def run_compiled(function: Callable[..., Any], device: torch.device, *arguments: Any) -> Any:
-    """Call `function` as one graph, in which only the dimensions marked by `varying` are dynamic."""
+def run_compiled(
+    function: Callable[..., Any], device: torch.device, *arguments: Any, calls: list[GraphCall] | None = None
+) -> Any:
+    """Call `function` as one graph, in which only the dimensions marked by `varying` are dynamic.
+
+    `calls` receives the call of the generated code.
+    """
     with _lock, torch_private.compiler_settings():
-        return _compiled(function, "cuda" if devices.card_of(device) else "cpu")(*arguments)
+        try:
+            _listeners.append(calls)
+            return _compiled(function, "cuda" if devices.card_of(device) else "cpu")(*arguments)
+        finally:
+            _listeners.clear()
 
 
 @functools.cache
@@ -47,9 +58,17 @@ def _generate_kernels(graph: Any, inputs: Any, options: dict[str, Any]) -> Any:
     notice = threading.Timer(_QUIET_SECONDS, _announce_compilation)
     notice.start()
     try:
-        return torch_private.inductor(graph, inputs, options)
+        generated = torch_private.inductor(graph, inputs, options)
     finally:
         notice.cancel()
+
+    def call(*arguments: Any) -> Any:
+        results = generated(*arguments)
+        if _listeners and _listeners[-1] is not None:
+            _listeners[-1].append(GraphCall(generated, arguments, results))
+        return results
+
+    return call
 
 
 @functools.cache

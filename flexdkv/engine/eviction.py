@@ -36,6 +36,8 @@ def rank_again(batch: Batch, selector: Selector, *, is_turn: bool) -> tuple[Batc
         sequences[index] = replace(ranked, reviewed=(length, length if is_turn else whole))
     if tuple(sequences) == batch.sequences:
         return batch, False
+    if is_turn:  # the coming turn's boundary replaces the last, whose snapshot would keep every evicted token
+        batch = replace(batch, boundaries=batch.boundaries[:1])
     return (batch.preserved(batch.columns - newest) if changed else batch).with_sequences(sequences), changed
 
 

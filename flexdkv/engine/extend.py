@@ -15,6 +15,7 @@ from flexdkv.cache.metadata import Metadata, PagedLayer, per_sequence
 from flexdkv.engine.archives import DecodedArchives
 from flexdkv.engine.compile import run_compiled
 from flexdkv.engine.linear import RowProducts
+from flexdkv.engine.replay import GraphCall, Recording
 from flexdkv.engine.settings import Settings
 from flexdkv.engine.tokens import along_tokens
 from flexdkv.methods.seams import Codec
@@ -32,8 +33,10 @@ class Extend:
         batch: Batch,
         metadata: Sequence[Metadata],
         positions: Tensor,
+        recordings: dict[int, Recording] | None = None,
     ) -> None:
-        self.settings, self.pool, self.metadata = settings, batch.pool, metadata
+        """`recordings` are by layer, from steps of the same model on the same pages. It adds those that lack."""
+        self.settings, self.pool, self.metadata, self.recordings = settings, batch.pool, metadata, recordings
         self.positions = per_sequence(positions, 1)
         # A reader picks for one query, so several new tokens read everything.
         self.archives = DecodedArchives(settings, codec, batch, picking=positions.shape[1] == 1)
@@ -42,6 +45,9 @@ class Extend:
         self, layer: Any, forward: Callable[..., Tensor], hidden: Tensor, kwargs: dict[str, Any]
     ) -> Tensor:
         index = layer.self_attn.layer_idx
+        recording = self.recordings.get(index) if self.recordings else None
+        if recording and (replayed := recording.replay(self._inputs(hidden, kwargs))):
+            return replayed[0]
         paged = PagedLayer(
             self.pool.format, self.pool.layers[index], self.metadata[index], self.archives.decode(index)
         )
@@ -52,6 +58,11 @@ class Extend:
             )
         self.archives.observe(index, result[1])
         return result[0]
+
+    def _inputs(self, hidden: Tensor, kwargs: dict[str, Any]) -> list[Tensor]:
+        """The tensors that are new at each step."""
+        given = (x for value in kwargs.values() for x in (value if isinstance(value, tuple) else (value,)))
+        return [hidden, self.positions, *(x for x in given if isinstance(x, Tensor))]
 
     def _decode_as_one_graph(
         self, layer: Any, paged: PagedLayer, hidden: Tensor, kwargs: dict[str, Any]
@@ -65,8 +76,11 @@ class Extend:
         if len(hidden) > 1:
             along_tokens(kwargs, lambda x, _: per_sequence(x))
             per_sequence(hidden)
+        calls: list[GraphCall] = []
         try:
-            return run_compiled(run_paged_layer, hidden.device, layer, paged, self.positions, hidden, kwargs)
+            result = run_compiled(
+                run_paged_layer, hidden.device, layer, paged, self.positions, hidden, kwargs, calls=calls
+            )
         except Unsupported as error:  # raised while tracing, so nothing has run
             settings.whole_layers = False
             warnings.warn(
@@ -75,6 +89,11 @@ class Extend:
                 stacklevel=2,
             )
             return None
+        if self.recordings is not None and paged.decoded is None and len(calls) == 1:
+            self.recordings[layer.self_attn.layer_idx] = Recording(
+                calls[0], self._inputs(hidden, kwargs), result[:1]
+            )
+        return result
 
 
 def run_paged_layer(

@@ -1,10 +1,13 @@
 """Picks the pass that serves a call, runs it, and commits its result to the cache."""
 
+import operator
 from dataclasses import replace
 from typing import Any, NamedTuple, Protocol
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from flexdkv import devices
 from flexdkv.cache.batch import Batch
 from flexdkv.cache.origin import Origin
 from flexdkv.cache.pages import PAGE
@@ -14,6 +17,7 @@ from flexdkv.engine import cuda_graphs
 from flexdkv.engine.eviction import code_aged_tokens, rank_again
 from flexdkv.engine.extend import Extend
 from flexdkv.engine.prefill import LaterTurn, Prefill, preview
+from flexdkv.engine.replay import Recording
 from flexdkv.engine.settings import Settings
 from flexdkv.engine.tokens import Decoder, Tokens
 
@@ -42,6 +46,9 @@ class Runner:
         self.settings = settings
         self.graphs = cuda_graphs.CudaGraphs()
         self._last_pool: Pool | None = None  # on a GPU, that of the last private cache, with its CUDA graphs
+        self._recordings: WeakKeyDictionary[Pool, tuple[object, list[Any], dict[int, Recording]]] = (
+            WeakKeyDictionary()
+        )
 
     def __reduce__(self) -> Any:
         return Runner, (self.settings,)
@@ -73,10 +80,30 @@ class Runner:
         positions = tokens.positions(batch.lengths)
         output = self.graphs.replay(self.settings, codec, batch, decoder, tokens, positions)
         if output is None:
-            step = Extend(self.settings, codec, batch, batch.metadata, positions)
+            step = Extend(
+                self.settings,
+                codec,
+                batch,
+                batch.metadata,
+                positions,
+                self._recordings_for(batch, decoder, tokens),
+            )
             output = decoder.run(tokens.inputs, tokens.position_ids, positions, step.run_layer)
         cache.batch = batch.advanced(tokens.real, is_turn=is_turn)
         return output
+
+    def _recordings_for(self, batch: Batch, decoder: Decoder, tokens: Tokens) -> dict[int, Recording] | None:
+        """The layers' compiled calls of the last step, if this step is on the same pages and weights."""
+        if tokens.length > 1 or not self.settings.compile or devices.card_of(tokens.inputs.device):
+            return None
+        if (signature := decoder.signature()) is None:
+            return None
+        held = [batch.metadata, *batch.pool.layers.values()]
+        last_signature, last_held, recordings = self._recordings.get(batch.pool, (None, [], {}))
+        if signature != last_signature or not all(map(operator.is_, held, last_held)):
+            recordings = {}
+            self._recordings[batch.pool] = signature, held, recordings
+        return recordings
 
     def _prefill(self, cache: Cache, decoder: Decoder, tokens: Tokens) -> Any:
         settings, request, size = self.settings, cache.request, len(tokens.real)

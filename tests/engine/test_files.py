@@ -6,20 +6,22 @@ import signal
 import struct
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
+from fuzzing import count_refusals, own_mutants
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from reference import Reference, assert_generates
+from safetensors.torch import load_file
+from saved_caches import CASES, SAVED, continued, model_for
 from tiny import random_ids, random_pattern, tiny_model
 
 import flexdkv
 from flexdkv import PackedCache, Pattern
+from flexdkv.cache.serialize import FORMAT_VERSION
 from flexdkv.files import read_tensors, replacing, write_tensors
 
-SAVED = Path(__file__).parent / "saved"  # written by the release that introduced each version; never rewrite
 READERS = {"pattern": Pattern.load, "cache": PackedCache.load}
 kinds = pytest.mark.parametrize("kind", READERS)
 
@@ -60,31 +62,61 @@ def test_any_damage_is_refused_or_harmless(kind, tmp_path, data):
         assert header == read_tensors(saved(kind), kind, 1)[1]
 
 
-@kinds
-@settings(max_examples=150)
-@given(data=st.data())
-def test_nonsense_under_a_good_checksum_is_refused_or_safe_to_use(kind, tmp_path, data):
-    tensors, header, _ = read_tensors(saved(kind), kind, 1)
-    name = data.draw(st.sampled_from([*sorted(tensors), *sorted(header)]))
-    if name in header:
-        header[name] = data.draw(st.sampled_from([None, -1, 10**18, "x", [], {}, 1.5]))
-    else:
-        changes = [
-            lambda x: x[:1],
-            lambda x: x[None],
-            lambda x: x.double(),
-            lambda x: x.long() + 10**9,
-            lambda x: x.long() - 999,
-        ]
-        tensors[name] = data.draw(st.sampled_from(changes))(tensors[name])
-    write_tensors(tmp_path / "odd.safetensors", kind, 1, tensors, header)
-    try:
-        loaded = READERS[kind](tmp_path / "odd.safetensors")
-        model = flexdkv.patch(tiny_model(), loaded if kind == "pattern" else random_pattern(), compile=False)
-        logits = model(random_ids(3), cache=loaded if kind == "cache" else None).logits
-    except ValueError:
-        return
-    assert logits.isfinite().all()
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+def test_a_saved_cache_gives_the_logits_that_it_gave_then(version, case, tmp_path):
+    path, model = SAVED / f"cache-v{version}-{case}.safetensors", model_for(case)
+    assert read_tensors(path, "cache", FORMAT_VERSION)[2] == version
+    PackedCache.load(path).save(tmp_path / "again")
+    expected = load_file(SAVED / f"logits-v{version}.safetensors")[case]
+    for own in (path, tmp_path / "again"):
+        logits = continued(model, PackedCache.load(own))
+        # New tokens on a rounding edge may go either way. And `keep` now evicts from short turns too.
+        compared = slice(-1 if (case, version) == ("sliding", 1) else None)
+        assert (logits - expected)[:, compared].abs().mean() < 3e-4
+
+
+@pytest.mark.usefixtures("memory_cap")
+@pytest.mark.parametrize("case", ["sliding", "int8", "int4", "residual"])
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+@torch.no_grad()
+def test_a_cache_with_any_odd_field_is_refused_or_usable(version, case, tmp_path):
+    tensors, header, _ = read_tensors(SAVED / f"cache-v{version}-{case}.safetensors", "cache", version)
+    model = model_for(case)
+
+    def use(path):
+        assert model(random_ids(3, 3), cache=PackedCache.load(path)).logits.shape == (3, 3, 97)
+
+    assert (
+        count_refusals(own_mutants(tmp_path / "odd", "cache", tensors, header, version, (120, 80)), use) > 120
+    )
+
+
+@pytest.mark.usefixtures("memory_cap")
+@pytest.mark.parametrize(
+    ("case", "change"),
+    [
+        (
+            "int8",
+            lambda _, header: header.update(layers=[]) or header["origin"]["architecture"].update(windows=[]),
+        ),
+        ("int8", lambda _, header: header["origin"].update(heads=[0, 10**7])),
+        ("int8", lambda tensors, _: tensors.update({"1.constants": tensors["1.constants"][..., :1]})),
+        ("int8", lambda tensors, _: tensors["1.constants"].zero_()),
+        ("int8", lambda tensors, _: tensors["1.blocks"][:, 0].fill_(0)),
+        ("int8", lambda tensors, _: tensors["positions"].sub_(1)),
+        ("int4", lambda _, header: header["layers"][1].update(archives=[])),
+        ("int4", lambda _, header: header["layers"][1]["archives"][0][0].update(tokens=0)),
+        ("residual", lambda _, header: header["layers"][1]["archives"][0][0]["tensors"].pop("low")),
+        ("sliding", lambda tensors, _: tensors["1.page1"][0, 0].fill_(torch.nan)),
+    ],
+)
+def test_an_inconsistent_cache_is_refused(case, change, tmp_path):
+    tensors, header, _ = read_tensors(SAVED / f"cache-v1-{case}.safetensors", "cache", 1)
+    change(tensors, header)
+    write_tensors(tmp_path / "odd", "cache", 1, tensors, header)
+    with pytest.raises(ValueError, match=r"inconsistent|must list"):
+        model_for(case)(random_ids(3, 3), cache=PackedCache.load(tmp_path / "odd"))
 
 
 @kinds
