@@ -88,6 +88,13 @@ def _fixed(size: int) -> int:
 
 
 @torch.compiler.assume_constant_result
+def _limits(device: torch.device) -> tuple[int, int]:
+    """A plain tuple, since Dynamo cannot read a richer constant."""
+    card = devices.card_of(device)
+    assert card is not None
+    return card.multiprocessors, card.shared_memory
+
+
 def kernel_options(
     device: torch.device,
     rows: int,
@@ -98,16 +105,15 @@ def kernel_options(
     one_token: bool,
 ) -> Any:
     """The kernel, and the largest tiles that fit the card. `padded` is the queries of a row, if they are few."""
-    card = devices.card_of(device)
-    assert card is not None
+    multiprocessors, shared_memory = _limits(device)
 
     def fits(queries: int, keys: int, stages: int) -> bool:
         tiles = itemsize * (1 << (width - 1).bit_length()) * (queries + 2 * keys * stages)
-        return tiles + 4 * queries * keys + 2048 <= card.shared_memory
+        return tiles + 4 * queries * keys + 2048 <= shared_memory
 
     if padded is not None and (tile := next((x for x in _TILES if fits(padded, *x[1:])), None)):
         # Rows are cut into enough parts to keep every multiprocessor busy, however ragged they are.
-        parts = min(max(8 * card.multiprocessors * 16 // (rows * padded), 1), 128)
+        parts = min(max(8 * multiprocessors * 16 // (rows * padded), 1), 128)
         return {
             "BACKEND": "TRITON_DECODE",
             "SPLIT_KV": 1 << (parts.bit_length() - 1),
