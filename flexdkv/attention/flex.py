@@ -32,7 +32,7 @@ def flex_paged_attention(
         pages = Pages(*pages.widened(q.dtype))
     page_start, key_scale = metadata.page_start, pages.key_scale
     assert page_start is not None
-    one_token = bool(length == 1)
+    one_token = True if length == 1 else False  # noqa: SIM210 (`bool` would leave it symbolic)
     last_of_query = last_visible.repeat_interleave(1 if one_token else group, 1)
 
     def mask_mod(row: Tensor, head: Tensor, query: Tensor, slot: Tensor) -> Tensor:
