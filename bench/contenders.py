@@ -20,13 +20,13 @@ def _filled(cache, context, batch):
 
 
 @contextmanager
-def stock(model, context, batch, backend=None):
+def stock(model, context, batch, kept_at=None, backend=None):
     with sdpa_kernel(backend) if backend else nullcontext():
         yield lambda: _filled(DynamicCache(config=model.config), context, batch)
 
 
 @contextmanager
-def stock_static(model, context, batch):
+def stock_static(model, context, batch, kept_at=None):
     """transformers' own compiled path: on a GPU, `generate` captures a static cache in a CUDA graph."""
     cache = StaticCache(model.config, context[0][0].shape[2] + 2 * NEW_TOKENS)
 
@@ -38,9 +38,9 @@ def stock_static(model, context, batch):
 
 
 @contextmanager
-def packed(model, context, batch, *, dense=False, kv_dtype=None):
+def packed(model, context, batch, kept_at=None, *, dense=False, kv_dtype=None):
     """With `dense`, the compiled dense baseline: the same graph and kernel, and nothing pruned."""
-    pattern = pattern_of(model).at(1) if dense else pattern_of(model)
+    pattern = pattern_of(model).at(1) if dense else pattern_of(model, kept_at)
     flexdkv.patch(model, pattern, kv_dtype=kv_dtype)
     try:
         yield lambda: pack_context(model, context, [pattern] * batch)
@@ -94,9 +94,9 @@ def _variable_length_attention(module, q, flat, sizes, mask, scaling, **kwargs):
 
 
 @contextmanager
-def recopied(model, context, batch):
+def recopied(model, context, batch, kept_at=None):
     assert batch == 1, "the reference has no batches"
-    pattern = pattern_of(model)
+    pattern = pattern_of(model, kept_at)
     AttentionInterface.register("variable_length", _variable_length_attention)
     model.set_attn_implementation("variable_length")
     try:
@@ -112,6 +112,7 @@ CONTENDERS = {
     "flexdkv": packed,
     "flexdkv-int8": partial(packed, kv_dtype="int8"),
     "flexdkv-fp8": partial(packed, kv_dtype="fp8"),
+    "flexdkv-int4": partial(packed, kv_dtype="int4"),
 }
 if ON_GPU:
     CONTENDERS |= {

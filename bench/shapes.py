@@ -12,6 +12,11 @@ from flexdkv.pattern.sources import shipped_pattern
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 ON_GPU = DEVICE == "cuda"
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CPU_MODELS = {
+    "smollm2-135m": SMALL_MODEL,
+    "granite-350m": "ibm-granite/granite-4.0-350m",
+    "smollm2-1.7b": "HuggingFaceTB/SmolLM2-1.7B-Instruct",
+}
 
 
 def _config(kind, vocabulary, hidden, intermediate, layers, heads, kv_heads, window):
@@ -49,7 +54,8 @@ LONGEST = LENGTHS[MAIN_SHAPE][-1]
 def load(shape, weights=None):
     """`weights="int8"` quantises them with torchao."""
     if not ON_GPU:
-        model = AutoModelForCausalLM.from_pretrained(SMALL_MODEL, dtype=shape.rpartition("-")[2])
+        name, _, dtype = shape.rpartition("-")
+        model = AutoModelForCausalLM.from_pretrained(CPU_MODELS[name], dtype=dtype)
         model.generation_config.eos_token_id = None  # so that every answer has the same length
     else:
         with torch.device(DEVICE):
@@ -61,14 +67,14 @@ def load(shape, weights=None):
     return model
 
 
-def pattern_of(model):
-    """KEEP of the bytes at the longest length, unevenly across heads: the learned pattern, or a random one."""
-    if not ON_GPU:
-        return shipped_pattern(SMALL_MODEL).at(KEEP, LONGEST)
+def pattern_of(model, length=None):
+    """KEEP of the bytes at `length` or the longest, unevenly across heads: the learned pattern, or a random one."""
+    if model.name_or_path == SMALL_MODEL:
+        return shipped_pattern(SMALL_MODEL).at(KEEP, length or LONGEST)
     architecture, generator = inspect_model(model), torch.Generator().manual_seed(0)
     shape = architecture.layers, architecture.kv_heads, model.config.max_position_embeddings // 128 - 9
     scores = torch.rand(shape, generator=generator) + torch.rand(*shape[:2], 1, generator=generator)
-    return Pattern(torch.ones(shape), scores=scores, architecture=architecture).at(KEEP)
+    return Pattern(torch.ones(shape), scores=scores, architecture=architecture).at(KEEP, length)
 
 
 def prompt(length, batch=1):

@@ -1,14 +1,10 @@
 """Whole `generate` calls from a prompt: prefill, packing, peak memory, each method, peers and cold start."""
 
-import gc
-import json
 import os
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-import torch
 from measuring import synchronised
 from shapes import (
     KEEP,
@@ -22,6 +18,7 @@ from shapes import (
     pattern_of,
     random_context,
 )
+from timing import time_program
 
 import flexdkv
 from flexdkv.evaluation.packing import pack_context
@@ -58,16 +55,6 @@ def test_packing(benchmark, length):
     flexdkv.patch(model, pattern)
     benchmark.pedantic(synchronised(pack_context), (model, context, [pattern]), rounds=5, warmup_rounds=1)
     flexdkv.unpatch(model)
-
-
-def time_program(benchmark, command, environment=None):
-    """A program that prints its figures as JSON."""
-    load.cache_clear()  # a GPU has room for one model
-    gc.collect()
-    torch.cuda.empty_cache()
-    options = {"env": os.environ | (environment or {}), "stdout": subprocess.PIPE, "check": True}
-    result = benchmark.pedantic(subprocess.run, ([str(part) for part in command],), options)
-    benchmark.extra_info |= json.loads(result.stdout.splitlines()[-1])
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])

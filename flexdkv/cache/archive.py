@@ -15,7 +15,7 @@ class Archive:
     tokens: int = 0  # per head; whole pages, so that they need no mask once decoded
     tensors: Mapping[str, Tensor] = field(default_factory=dict)
     weights: Mapping[str, Tensor] = field(default_factory=dict)  # fitted beforehand, so no part of `nbytes`
-    end: int = 0  # every token's position is below this
+    end: int = 0  # every token's position is below this, if `extend` made it
 
     def within(self, longer: "Archive") -> "Archive":
         """This archive in the memory of one that extends it, so that holding both costs nothing more."""

@@ -245,9 +245,7 @@ def _check_archives(archives: tuple[Archive, ...], heads: int, dropped: np.ndarr
     require(sum(x.heads for x in archives) == heads, "archives")
     tokens = np.repeat([x.tokens for x in archives], [x.heads for x in archives]) if archives else 0
     require(np.all(tokens <= dropped) and not np.any(tokens % PAGE), "archives")
-    require(
-        all(x.tokens <= x.end <= length and bool(x.tokens) == bool(x.tensors) for x in archives), "archives"
-    )
+    require(all(x.end <= length and bool(x.tokens) == bool(x.tensors) for x in archives), "archives")
 
 
 def _are_counts(values: Any, most: int) -> bool:

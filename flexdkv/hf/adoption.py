@@ -46,9 +46,9 @@ def adopt(decoder: Any, cache: PackedCache) -> None:
                         f"the cache's archive in layer {layer} is inconsistent: {error!r}"
                     ) from None
                 wanted = (archive.heads, archive.tokens, like.shape[2]), like.dtype
-                if any((x.shape, x.dtype) != wanted for x in decoded):
+                if any((x.shape, x.dtype) != wanted or not x.isfinite().all() for x in decoded):
                     raise ValueError(
-                        f"the cache's archive in layer {layer} is inconsistent: it has another shape"
+                        f"the cache's archive in layer {layer} is inconsistent: it decodes wrongly"
                     )
 
     devices = [k.device for k, _ in sample]
