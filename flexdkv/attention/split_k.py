@@ -62,7 +62,7 @@ def _logits(q: Tensor, keys: Tensor) -> Tensor:
         return sum(rest, first).sum(-1)
 
     sums = [product(head, slots) for head in q.unbind(2) for slots in _halves(keys, 1)]
-    return torch.cat(sums, -1).unflatten(-1, (q.shape[2], PAGE))
+    return torch.unflatten(torch.cat(sums, -1), -1, (q.shape[2], PAGE))
 
 
 def _weighted(weights: Tensor, values: Tensor) -> Tensor:
@@ -70,7 +70,7 @@ def _weighted(weights: Tensor, values: Tensor) -> Tensor:
     parts = widen_parts(values[:, None])
     parts = _halves(parts[0], -1) if len(parts) == 1 else parts
     sums = [(head[..., None] * part).sum(2) for head in weights.unbind(2) for part in parts]
-    return torch.cat(sums, -1).unflatten(-1, (weights.shape[2], -1))
+    return torch.unflatten(torch.cat(sums, -1), -1, (weights.shape[2], -1))
 
 
 def _halves(x: Tensor, dim: int) -> tuple[Tensor, ...]:
