@@ -85,8 +85,8 @@ def _halves(x: Tensor, dim: int) -> tuple[Tensor, ...]:
 def _merge(top: Tensor, total: Tensor, out: Tensor, by_row: Tensor) -> tuple[Tensor, Tensor]:
     """Joins the items' largest logits and summed weights [items, T, G], and their outputs [items, T, G, D]."""
     listed = by_row[..., None, None] >= 0  # -1 reads another row's item, which may be NaN
-    peak = torch.where(listed, top[by_row], _FLOOR).amax(1)
-    share = (top[by_row] - peak[:, None]).exp()
-    total = torch.where(listed, share * total[by_row], 0).sum(1)  # at least 1, unless nothing is seen
-    out = torch.where(listed[..., None], share[..., None] * out[by_row], 0).sum(1)
+    peak = torch.where(listed, top[by_row], _FLOOR).amax(0)
+    share = (top[by_row] - peak).exp()
+    total = torch.where(listed, share * total[by_row], 0).sum(0)  # at least 1, unless nothing is seen
+    out = torch.where(listed[..., None], share[..., None] * out[by_row], 0).sum(0)
     return out / total.clamp(min=1)[..., None], peak + total.log()

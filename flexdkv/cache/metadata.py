@@ -14,10 +14,11 @@ from flexdkv.torch_private import varying
 
 
 class Work(NamedTuple):
-    """Which pages to read. No size that varies is below 2, which would get a graph of its own."""
+    """Which pages to read. Both lengths are at least 2, since less would get a graph of its own."""
 
     items: Tensor  # int32 [items, 3]: a page, its row, and the index in that row of its first slot
-    by_row: Tensor  # int32 [rows, most items of a row]: each row's items, then -1
+    # Rows come last, or for groups of 1 Inductor would run the merge's vectors across items, by gathers.
+    by_row: Tensor  # int32 [most items of a row, rows]: each row's items, then -1
 
 
 def work_items(table: np.ndarray) -> Work:
@@ -28,8 +29,8 @@ def work_items(table: np.ndarray) -> Work:
     order = page.argsort(kind="stable")
     items = np.zeros((max(len(page), 2), 3), np.int32)
     items[: len(page)] = np.stack([page, row, column * PAGE], 1)[order]
-    by_row = np.full((len(table), rank.max(initial=1) + 1), -1, np.int32)
-    by_row[row[order], rank[order]] = np.arange(len(page))
+    by_row = np.full((rank.max(initial=1) + 1, len(table)), -1, np.int32)
+    by_row[rank[order], row[order]] = np.arange(len(page))
     return Work(torch.from_numpy(items), torch.from_numpy(by_row))
 
 
@@ -52,11 +53,11 @@ class Metadata(NamedTuple):
         width, work = self.table.shape[1], None
         if self.work is not None:  # each item costs time, whether it is in use or not
             items, by_row = self.work
-            work = Work(
-                varying(blank(items, len(items) * 17 // 16 + 8 * rows), 0),
-                blank(by_row, rows, by_row.shape[1] + 16) - 1,
+            items, by_row = (
+                blank(items, len(items) * 17 // 16 + 8 * rows),
+                blank(by_row, len(by_row) + 16, rows),
             )
-            varying(work[1], 1)
+            work = Work(varying(items, 0), varying(by_row, 0))
         return Metadata(
             varying(blank(self.table, rows, max(2 * width, pages // sequences)), 1),
             blank(self.dropped, rows),
@@ -70,12 +71,14 @@ class Metadata(NamedTuple):
         fits = all(
             room >= size for own, new in pairs for room, size in zip(own.shape, new.shape, strict=True)
         )
-        return fits and not (self.work and other.work and len(self.work[0]) > 2 * len(other.work[0]) + 4096)
+        return fits and not (
+            self.work and other.work and len(self.work.items) > 2 * len(other.work.items) + 4096
+        )
 
     def load(self, other: "Metadata") -> None:
         """Copy `other` into these buffers. What is left from before lies past every row's end."""
         if self.work is not None:
-            self.work[1].fill_(-1)
+            self.work.by_row.fill_(-1)
         for own, new in zip(self.tensors(), other.tensors(), strict=True):
             own[tuple(map(slice, new.shape))] = new
 
@@ -107,7 +110,7 @@ def build_metadata(
         page_start = varying(torch.from_numpy(starts).to(device), 0)
     if needs_work or not on_gpu:
         items, by_row = (x.to(device) for x in work_items(table))
-        work = Work(varying(items, 0), per_sequence(by_row, 1))
+        work = Work(varying(items, 0), varying(by_row, *([0] if on_gpu else [0, 1])))
     return Metadata(
         per_sequence(torch.from_numpy(table).to(device), 1),
         per_sequence(torch.from_numpy(dropped.astype(np.int32)).to(device)),

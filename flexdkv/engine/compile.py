@@ -17,7 +17,11 @@ from flexdkv import devices, torch_private
 from flexdkv.engine.replay import GraphCall
 
 _INDUCTOR_OPTIONS: dict[str, Any] = {
-    "cpu": {},
+    "cpu": {
+        "cpp.enable_floating_point_contract_flag": "fast",  # a multiply and an add become one instruction
+        "cpp.dynamic_threads": True,  # or a first call on a short cache would leave its loops serial for good
+        "size_asserts": False,  # Dynamo's guards have checked them
+    },
     # Also turns one-row matrix products into tuned reductions, which run nearer the memory's speed.
     "cuda": {"coordinate_descent_tuning": True},
 }

@@ -22,7 +22,7 @@ from flexdkv.methods.seams import Codec
 from flexdkv.torch_private import Unsupported
 
 # Tokens. From here on, torch's fused CPU kernel outruns split-K attention by more than a copy of the pages costs.
-_LONG_CPU_TURN = 32
+_LONG_CPU_TURN = 16
 
 
 class Extend:

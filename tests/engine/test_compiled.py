@@ -41,7 +41,7 @@ def test_a_step_is_one_graph_a_layer_and_copies_no_pool(make_pair, device):
         assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() < pool
     # No buffer of the generated code has the pool's shape.
     torch._dynamo.reset()
-    _, sources = run_and_get_code(lambda: model(ids[:, :1], cache=cache))
+    _, sources = run_and_get_code(lambda: model(ids[:, :1], cache=cache.fork()))
     allocations = [line for source in sources for line in source.splitlines() if "= empty_strided" in line]
     assert allocations
     assert not [line for line in allocations if "64, 16)" in line or "1024*s" in line]
@@ -198,3 +198,19 @@ def test_the_compiled_loop_example(make_pair, device):
     greedy = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "compiled_loop.py"))["greedy"]
     (model, reference), ids = make_pair(compile=True), random_ids(300, device=device)
     assert torch.equal(greedy(model, ids, 10)[0], reference.greedy(ids[0], [(0, 299)], 10)[300:])
+
+
+@torch.no_grad()
+def test_steps_of_a_loop_follow_changes_to_the_model_and_to_its_inputs(make_pair, device):
+    """A step may repeat the last one's compiled calls unguarded, and must notice when it may not."""
+    (model, reference), ids = make_pair(compile=True), random_ids(310, device=device)
+    cache, embedded = flexdkv.prefill(model, ids[:, :300]), model.get_input_embeddings()(ids)
+    strided = embedded.repeat_interleave(2, -1)[..., ::2]
+    for column in range(300, 310):
+        if column == 304:  # after the last layer's attention, so that the cache stays the reference's
+            for owner in (model, reference.model):
+                projection = owner.model.layers[1].mlp.down_proj
+                projection.weight = torch.nn.Parameter(projection.weight * 2)
+        inputs = (embedded if column < 308 else strided)[:, column : column + 1]
+        logits = model(inputs_embeds=inputs, cache=cache).logits
+        assert_close(logits[0, 0], reference.logits(ids[0], [(0, 300)])[column])
