@@ -61,6 +61,7 @@ def ask(
     with working(f"Loading {model}"):
         from flexdkv import patch
         from flexdkv.files import check_writable
+        from flexdkv.hf.patching import settings_of
         from flexdkv.hf.routing import find_decoder
 
         if cache is not None:
@@ -75,10 +76,12 @@ def ask(
         loaded = patch(load_model(model, dtype, device)[0], **arguments, keep=keep, compile=compile)
 
     decoder = find_decoder(loaded)
-    engine, reading = decoder.flexdkv.runner.settings, f"Reading {len(conversation.context):,} tokens"
-    if not engine.selector.needs_question:
+    settings, reading = settings_of(loaded), f"Reading {len(conversation.context):,} tokens"
+    if not settings.selector.needs_question:
         with _layer_progress(decoder, reading):
-            _read(conversation, loaded, cache, (engine.selector.identity(), engine.codec))
+            _read(
+                conversation, loaded, cache, (settings.selector.identity(), settings.codec, settings.format)
+            )
         _report_size(conversation.read, loaded)
         if compile:
             with working("Compiling (slow only the first time)"):
@@ -140,7 +143,6 @@ def _read(conversation: Any, model: Any, path: Path | None, settings: object) ->
         conversation.read_with(model)
         return
     from flexdkv import PackedCache
-    from flexdkv.hf.patching import settings_of
     from flexdkv.identity import digest, model_identity
 
     key = digest(conversation.context, settings, model_identity(model.get_decoder()))
@@ -148,8 +150,7 @@ def _read(conversation: Any, model: Any, path: Path | None, settings: object) ->
         saved = PackedCache.load(path)
         if "document" not in saved.info:
             raise ValueError(f"{path} was not written by flexdkv ask: choose another --cache")
-        assert saved.origin is not None
-        if saved.info["document"] == key and not settings_of(model).origin.misfit(saved.origin):
+        if saved.info["document"] == key:
             conversation.read = saved
             say(f"Read the cache from {path}")
             return
@@ -162,7 +163,7 @@ def _report_size(cache: Any, model: Any) -> None:
     tokens = cache.get_seq_length()
     dense = cache.origin.architecture.dense_bytes(tokens, model.dtype.itemsize)
     sizes = f"dense cache {dense / 1e6:.1f} MB, packed {cache.nbytes / 1e6:.1f} MB"
-    why = " with room for the answer: pruning pays on longer texts" if cache.nbytes > dense else ""
+    why = " in whole pages: pruning pays on longer texts" if cache.nbytes > dense else ""
     say(f"{tokens:,} tokens: {sizes} ({cache.nbytes / dense:.0%}){why}")
 
 

@@ -12,7 +12,7 @@ from flexdkv.engine.compile import can_compile, run_compiled
 from flexdkv.torch_private import in_memory, varying
 
 _LARGE_HEAD = 2**20  # weights; below this, calling a compiled graph costs more than it saves
-_FEW_ROWS = {1: 16, 2: 8, 4: 16}  # by a weight's bytes: with more rows than this, the libraries are faster
+_FEW_ROWS = {1: 8, 2: 8, 4: 16}  # by a weight's bytes: with more rows than this, the libraries catch up
 _ROW_BLOCK = 4  # rows that share each load of a weight; with more, a CPU no longer reads far enough ahead
 _OUTPUT_BLOCK = 32  # outputs whose weights stay in the cache for the next block of rows
 
@@ -20,8 +20,8 @@ _OUTPUT_BLOCK = 32  # outputs whose weights stay in the cache for the next block
 class RowProducts(TorchFunctionMode):
     """Within a compiled region, rewrites `linear` on a few rows as a multiply and a sum.
 
-    The BLAS libraries read a weight at a third of the memory's speed in that case, and torchao widens a copy
-    of its int8 weights.
+    The BLAS libraries read a weight at a third of the memory's speed in that case. The reduction also reads
+    torchao's int8 weights as they are.
     """
 
     def __torch_function__(

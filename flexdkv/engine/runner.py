@@ -3,7 +3,7 @@
 import operator
 from dataclasses import replace
 from typing import Any, NamedTuple, Protocol
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import numpy as np
 
@@ -45,6 +45,9 @@ class Runner:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.graphs = cuda_graphs.CudaGraphs()
+        self.adopted: WeakSet[Pool] = (
+            WeakSet()
+        )  # loaded, and found to be this model's, so its forks check less
         self._last_pool: Pool | None = None  # on a GPU, that of the last private cache, with its CUDA graphs
         self._recordings: WeakKeyDictionary[Pool, tuple[object, list[Any], dict[int, Recording]]] = (
             WeakKeyDictionary()

@@ -20,7 +20,7 @@ def adopt(decoder: Any, cache: PackedCache) -> None:
     codec, sample = settings.codec_for(made_by), sample_context(decoder, torch.arange(_FINGERPRINT_TOKEN + 1))
     own = replace(
         settings.origin,
-        model=model_identity(decoder, fresh=cache.patch_key is None),
+        model=model_identity(decoder, fresh=batch.pool not in decoder.flexdkv.runner.adopted),
         storage=(codec.format if codec else settings.format.name),
     )
     if isinstance(made_by.model, tuple):  # all that a version 1 file knows of its model
@@ -51,6 +51,7 @@ def adopt(decoder: Any, cache: PackedCache) -> None:
                         f"the cache's archive in layer {layer} is inconsistent: it decodes wrongly"
                     )
 
+    decoder.flexdkv.runner.adopted.add(batch.pool)
     devices = [k.device for k, _ in sample]
     if devices != [pages.keys.device for pages in batch.pool.layers.values()]:
         cache.batch = from_tensors(*to_tensors(batch, own), devices)[0]
