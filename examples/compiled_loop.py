@@ -10,7 +10,7 @@ import flexdkv
 def greedy(model, ids, new_tokens):
     step = torch.compile(model.forward, fullgraph=True, mode="reduce-overhead")
     cache = flexdkv.prefill(model, ids[:, :-1])
-    cache.reserve(new_tokens)  # a graph cannot allocate blocks, so make room first
+    cache.reserve(new_tokens)  # a graph cannot allocate pages, so make room first
     token, answer = ids[:, -1:].clone(memory_format=torch.contiguous_format), []
     for _ in range(new_tokens):
         token = step(token, cache=cache).logits.argmax(-1)

@@ -122,6 +122,8 @@ class _Survey:
 
     def stamps(self) -> dict[str, Any]:
         """For each weight, a cheap value that changes when it does. Each device is read once."""
+        from flexdkv.torch_private import version_of  # which loads Dynamo, and `flexdkv show` need not wait
+
         stamps: dict[str, Any] = {}
         samples: dict[Any, dict[str, Tensor]] = {}
         with torch.no_grad():
@@ -129,7 +131,7 @@ class _Survey:
                 if isinstance(x, _Offloaded):
                     stamps[name] = (id(x.store), x)  # held, so that its id is not used again
                     continue
-                version = None if x.is_inference() else x._version
+                version = version_of(x)
                 stamps[name] = [weakref.ref(x.untyped_storage()), x.data_ptr(), version, x.dtype, x.shape]
                 if x.numel() and not x.is_meta:
                     sample = x[:, 0] if name in self._tables else _sample(x)
@@ -145,10 +147,10 @@ class _Survey:
             for part in getattr(hook, "hooks", [hook]):
                 if getattr(part, "offload", False):
                     offloaded = _Offloaded(part.weights_map, "")
-        for name, x in (*module._parameters.items(), *module._buffers.items()):
-            if x is None:
-                continue
-            if name in module._non_persistent_buffers_set:  # made from the configuration, on any device
+        buffers, children = dict(module.named_buffers(recurse=False)), dict(module.named_children())
+        unsaved = buffers.keys() - module.state_dict(keep_vars=True).keys() if buffers else ()
+        for name, x in (*module.named_parameters(recurse=False), *buffers.items()):
+            if name in unsaved:  # made from the configuration, on any device
                 if name.endswith("inv_freq"):
                     self.rotary_bytes = min(self.rotary_bytes, x.itemsize)
             elif offloaded and x.is_meta:
@@ -157,9 +159,9 @@ class _Survey:
                 self._add(prefix + name, x)
         if isinstance(module, nn.Embedding):
             self._tables.add(f"{prefix}weight")
-        adapted = hasattr(type(module), "adapter_layer_names") or "prompt_encoder" in module._modules
+        adapted = hasattr(type(module), "adapter_layer_names") or "prompt_encoder" in children
         adapters = self._adapters(module, prefix) if adapted else []
-        for name, child in module._modules.items():
+        for name, child in children.items():
             inner = offloaded and _Offloaded(offloaded.store, f"{offloaded.key}{name}.")
             if adapted and hasattr(child, "keys"):  # one entry for each adapter, whose name does not matter
                 for index, adapter in enumerate(key for key in adapters if key in child):
@@ -168,7 +170,7 @@ class _Survey:
                     else:
                         place = inner and _Offloaded(inner.store, f"{inner.key}{adapter}.")
                         self._visit(child[adapter], f"{prefix}{name}.{index}.", place)
-            elif child is not None:
+            else:
                 self._visit(child, prefix if name in _WRAPPED else f"{prefix}{name}.", inner)
 
     def _adapters(self, layer: Any, prefix: str) -> list[str]:
@@ -187,7 +189,7 @@ class _Survey:
         if type(x) is nn.Parameter or not hasattr(x, "__tensor_flatten__"):
             self.weights[name] = x
         elif hasattr(x, "to_local"):
-            self._add(name, x._local_tensor)
+            self._add(name, x.to_local())
         else:  # such as torchao's codes and scales
             parts, layout = x.__tensor_flatten__()
             self.notes[name] = [type(x).__name__, str(x.dtype), re.sub(r" at 0x\w+", "", repr(layout))]

@@ -35,6 +35,11 @@ def assert_on_device(condition: Tensor, message: str) -> None:
     torch._assert_async(condition, message)
 
 
+def version_of(tensor: Tensor) -> int | None:
+    """Rises with each write that torch sees."""
+    return None if tensor.is_inference() else tensor._version
+
+
 def forward_hooks(module: nn.Module) -> Iterator[tuple[Any, bool]]:
     """Each hook around a module's forward, and whether it may add keyword arguments to the call."""
     for key, hook in (module._forward_pre_hooks | module._forward_hooks).items():
