@@ -1,4 +1,4 @@
-"""`nox` lints and tests; `nox -s bench` and `nox -s wheel` are slower, and run on request."""
+"""`nox` lints and tests; the sessions `cuda`, `bench` and `wheel` run on request."""
 
 import os
 import tempfile
@@ -30,6 +30,16 @@ def check(session):
     session.run(
         "pytest", "--numprocesses=auto", "--maxprocesses=4", "--dist=worksteal", *session.posargs, env=threads
     )
+
+
+@nox.session
+def cuda(session):
+    """Builds the CUDA kernels for four cards, and interprets them. Needs no GPU. Arguments go to pytest."""
+    session.install("torch==2.13.0", "triton==3.7.1")  # the fake card patches private parts of both
+    session.install("-e", ".[dev]")
+    for interpret in "01":  # Triton reads this once, on import
+        env = {"TRITON_INTERPRET": interpret, "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+        session.run("pytest", "tests/cuda", "-n2", "--dist=worksteal", *session.posargs, env=env)
 
 
 @nox.session

@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import AuxRequest, flex_attention
 from torch.nn.functional import pad
 
+from flexdkv import devices
 from flexdkv.attention.dense import soft_cap
 
 KeysAndValues = tuple[Tensor, Tensor]
@@ -30,7 +31,9 @@ def gated_attention(
     q: Tensor, k: Tensor, v: Tensor, visible: Tensor, bias: Tensor, context: KeysAndValues, cap: float | None
 ) -> Tensor:
     """One softmax over the gated context and the visible keys; returns [Hkv, G * T, D]."""
-    attend = flex_gated_attention if q.is_cuda else _GatheredAttention.apply
+    card = devices.card_of(q.device)
+    compiles = card is not None and card.capability >= ((8, 0) if q.dtype == torch.bfloat16 else (7, 0))
+    attend = flex_gated_attention if compiles else _GatheredAttention.apply
     return attend(q, k, v, visible, bias, context, cap)
 
 
@@ -42,7 +45,7 @@ def flex_gated_attention(
     if not bias.shape[1]:
         return logits.softmax(-1).to(v.dtype) @ v
     rows = q.shape[1]
-    read = _compiled_read() if q.is_cuda else _read_context
+    read = _compiled_read() if devices.card_of(q.device) else _read_context
     chunks = pad(q, (0, 0, 0, -rows % _FLEX_ROWS)).split(_FLEX_ROWS, 1)
     with torch._dynamo.config.patch(recompile_limit=64):  # lengths, times the inputs that take a gradient
         parts = [read(chunk.contiguous(), bias, *context, cap) for chunk in chunks]
@@ -67,7 +70,7 @@ def _compiled_read() -> Callable[..., tuple[Tensor, Tensor]]:
 
 
 class _GatheredAttention(torch.autograd.Function):
-    """The CPU path, where FlexAttention has no backward pass.
+    """For a CPU, where FlexAttention has no backward pass, and for a GPU that cannot compile it.
 
     It multiplies by open tokens only, and recomputes the weights in the backward pass rather than keep them.
     """
