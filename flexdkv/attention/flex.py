@@ -34,11 +34,14 @@ def flex_paged_attention(
     assert page_start is not None
     one_token = True if length == 1 else False  # noqa: SIM210 (`bool` would leave it symbolic)
     last_of_query = last_visible.repeat_interleave(1 if one_token else group, 1)
+    # What a mask reads must be stored: Inductor fails to inline its computation into the kernel.
+    last = in_memory(last_of_query[:, 0].contiguous() if one_token else last_of_query.contiguous())
+    first = None if first_visible is None else in_memory(first_visible.contiguous())
 
     def mask_mod(row: Tensor, head: Tensor, query: Tensor, slot: Tensor) -> Tensor:
         index = page_start[slot // PAGE] + slot % PAGE
-        seen = scoring.sees(last_of_query[row, query * 0 if one_token else query], index)
-        return seen if first_visible is None else seen & (index >= first_visible[row])
+        seen = scoring.sees(last[row] if one_token else last[row, query], index)
+        return seen if first is None else seen & (index >= first[row])
 
     def score_mod(score: Tensor, row: Tensor, head: Tensor, query: Tensor, slot: Tensor) -> Tensor:
         return soft_cap(
@@ -67,8 +70,8 @@ def _page_lists(table: Tensor, last_of_query: Tensor, window: int | None) -> tup
     """For each row and block of queries: how many pages it reads, and which."""
     (rows, width), queries = table.shape, last_of_query.shape[1]
     last = last_of_query[:, None]
-    if queries > 1:
-        query = torch.arange((queries + _QUERY_BLOCK - 1) // _QUERY_BLOCK * _QUERY_BLOCK, device=table.device)
+    if queries > _DECODING_QUERIES[-1]:  # with a spare block, since a count of 1 would get a graph of its own
+        query = torch.arange((queries // _QUERY_BLOCK + 2) * _QUERY_BLOCK, device=table.device)
         last = last_of_query[:, query.clamp(max=queries - 1).view(-1, _QUERY_BLOCK)]
     column, end = torch.arange(width, device=table.device), (last.amax(-1) // PAGE + 1).clamp(max=width)
     listed = table[:, None].expand(-1, end.shape[1], -1)
