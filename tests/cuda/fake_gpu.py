@@ -7,6 +7,7 @@ It patches private parts of torch 2.13 on Linux.
 
 import ctypes
 import os
+import sys
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
@@ -18,6 +19,7 @@ import numpy as np
 import torch
 import triton
 import triton.language as tl
+from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.device_interface import CudaInterface
 from torch._inductor.fx_passes import joint_graph
 from torch._inductor.graph import GraphLowering
@@ -25,6 +27,7 @@ from torch._inductor.runtime import triton_helpers
 from torch._inductor.runtime.hints import DeviceProperties
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner, GridExpr
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.nn.attention.flex_attention import flex_attention
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 from torch.utils._triton import has_triton
@@ -53,6 +56,9 @@ _LIBDEVICE = {
         "sin",
     )
 } | {"nearbyint": np.rint, "rsqrt": lambda x: 1 / np.sqrt(x)}
+
+# It holds these as bits. It cannot multiply them, and rounds to them wrongly.
+_NARROW = {tl.bfloat16: torch.bfloat16, tl.float8e4nv: torch.float8_e4m3fn}
 
 
 class Card(NamedTuple):
@@ -95,7 +101,9 @@ class Gpu:
                 storage = real.untyped_storage()
                 if storage not in storages:
                     storages[storage] = torch.UntypedStorage(storage.nbytes(), device="meta")
-                meta = _view(storages[storage], real).requires_grad_(real.requires_grad)
+                meta = _view(storages[storage], real).requires_grad_(
+                    isinstance(real, torch.nn.Parameter) and real.requires_grad
+                )
                 fake = fakes[id(real)] = FakeTensor(self._mode, meta, torch.device("cuda", 0))
                 vars(fake).update({key: x for key, x in vars(real).items() if "dynamo" in key})
                 if isinstance(real, torch.nn.Parameter):
@@ -108,6 +116,30 @@ class Gpu:
     def get(self, tree):
         """The reverse of `put`, for views too. Eager arithmetic on a fake tensor computes no numbers."""
         return tree_map_only(FakeTensor, lambda x: _view(self._real[x.untyped_storage()], x), tree)
+
+    def with_gradients(self, function):
+        """`function` of CPU tensors, compiled for the card in both directions.
+
+        Autograd refuses a device that it cannot find, so both graphs are traced on the CPU and then moved.
+        """
+
+        def moved(graph, _):
+            for module in graph.modules():
+                for node in module.graph.nodes:
+                    node.kwargs = tree_map_only(torch.device, lambda _: torch.device("cuda", 0), node.kwargs)
+                    node.args = tuple(
+                        x | {"OUTPUT_LOGSUMEXP": True} if isinstance(x, dict) else x for x in node.args
+                    )
+                module.recompile()
+
+            def run(arguments):
+                arguments = self.put(arguments)
+                return self.get(torch._inductor.compile(graph, arguments)(*arguments))
+
+            run._boxed_call = True
+            return run
+
+        return torch.compile(function, backend=aot_autograd(fw_compiler=moved), dynamic=False, fullgraph=True)
 
     def templates(self):
         """The launches of FlexAttention since this was last asked."""
@@ -136,7 +168,6 @@ class Gpu:
         if not INTERPRET:
             assert shared <= self.card.shared_memory, f"too much shared memory: {self.launches[-1]}"
             return
-        assert torch.bfloat16 not in dtypes.values(), "Triton's interpreter has no bfloat16 arithmetic"
         storages = [x.untyped_storage() for x in tensors.values()]
         self._reachable = np.array([(x.data_ptr(), x.data_ptr() + x.nbytes()) for x in storages], np.uint64)
         self._patched.clear()
@@ -179,6 +210,25 @@ def _by_numpy(function, x):
     if data.dtype == bool:
         return tl.tensor(TensorHandle(data, tl.int1), tl.block_type(tl.int1, x.shape) if x.shape else tl.int1)
     return tl.tensor(TensorHandle(data.astype(x.handle.data.dtype), x.handle.dtype), x.type)
+
+
+def _widened(x):
+    if x.dtype.scalar not in _NARROW:
+        return x
+    return TensorHandle(torch.tensor(x.data).view(_NARROW[x.dtype.scalar]).float().numpy(), tl.float32)
+
+
+def _cast(builder, x, to, rounding=None):
+    data, to = _widened(x).data, to.scalar
+    if to in _NARROW:
+        bits = torch.uint16 if to == tl.bfloat16 else torch.uint8
+        return TensorHandle(torch.tensor(data).to(_NARROW[to]).view(bits).numpy(), to)
+    return TensorHandle(data.astype(interpreter._get_np_dtype(to)), to)
+
+
+def _dot(builder, a, b, total, *precision):
+    a, b = (_widened(x).data.astype(total.data.dtype) for x in (a, b))
+    return TensorHandle(a @ b + total.data, total.dtype.scalar)
 
 
 class _OnCpu(TorchFunctionMode):
@@ -241,6 +291,11 @@ def _stubs(gpu):
         (CudaInterface, "get_device_properties", lambda device=None: properties),
         (CudaInterface.Worker, "get_device_properties", lambda device=None: properties),
         (CudaInterface, "is_bf16_supported", lambda including_emulation=True: major >= 8),
+        (
+            sys.modules[flex_attention.__module__],
+            "_validate_device",
+            lambda *tensors: None,
+        ),  # for `with_gradients`
         # Constant folding makes real tensors. It rewrites index arithmetic, so it must stay on.
         (joint_graph, "constant_fold_uniform_value", fold_on_cpu),
         # Triton's driver needs libcuda; its compiler needs only a target.
@@ -255,6 +310,9 @@ def _stubs(gpu):
         (CachingAutotuner, "run", lambda *args, **kwargs: gpu._launch(*args, **kwargs)),
         (InterpretedFunction, "__call__", call_inner),
         (interpreter.interpreter_builder, "options", interpreter.InterpreterOptions(sanitize_overflow=False)),
+        (InterpreterBuilder, "cast_impl", _cast),
+        (InterpreterBuilder, "create_fp_to_fp", _cast),
+        (InterpreterBuilder, "create_dot", _dot),
         (InterpreterBuilder, "create_masked_load", checked_read),
         (InterpreterBuilder, "create_masked_store", checked_write),
         *(

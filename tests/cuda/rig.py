@@ -20,13 +20,13 @@ from flexdkv.learning import attention as learner
 
 @contextmanager
 def on_card(name, **changes):
-    card, compiled, read = CARDS[name]._replace(**changes), compile._compiled, learner._compiled_read
+    card, compiled = CARDS[name]._replace(**changes), compile._compiled
     described = devices.Card(card.capability, card.multiprocessors, card.shared_memory)
     with (
         pretend(card) as gpu,
         patch.object(devices, "card_of", lambda device: described),
         patch.object(compile, "_compiled", lambda *key: partial(_call, gpu, compiled(*key))),
-        patch.object(learner, "_compiled_read", lambda: partial(_WithGradients.apply, gpu, read())),
+        patch.object(learner, "_compiled_read", lambda: gpu.with_gradients(learner._read_context)),
         warnings.catch_warnings(),
         torch.no_grad(),
     ):
@@ -68,21 +68,3 @@ def _call(gpu, function, *arguments):
     weights, arguments = gpu.put((weights, arguments))
     with _reparametrize_module(module, weights, tie_weights=True):
         return gpu.get(function(*arguments))
-
-
-class _WithGradients(torch.autograd.Function):
-    """Carries gradients to the card and back."""
-
-    @staticmethod
-    def forward(ctx, gpu, function, *arguments):
-        with torch.enable_grad():
-            ctx.gpu, ctx.outputs = gpu, function(*gpu.put(arguments))
-        return gpu.get(ctx.outputs)
-
-    @staticmethod
-    def backward(ctx, *gradients):
-        # Autograd's engine would seek a device. The outputs share one node, whose inputs are the first arguments.
-        found = ctx.outputs[0].grad_fn.apply(*ctx.gpu.put([x.contiguous() for x in gradients]))
-        found = [x for x in ctx.gpu.get(found) if x is not None]
-        by_shape = {x.ndim: x for x in found}
-        return None, None, by_shape.get(3), by_shape.get(2), None, None, None

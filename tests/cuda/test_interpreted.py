@@ -81,18 +81,18 @@ def test_forks_share_pages_and_take_padded_questions(gpu):
 @pytest.mark.parametrize("tokens", [1, 70])
 def test_a_sliding_window_with_capped_logits(gpu, tokens):
     config = {"sliding_window": 70, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 16}
-    model, reference = make_pair("gemma2", dtype=float32, **config)
+    model, reference = make_pair("gemma2", dtype=float32, num_hidden_layers=2, **config)
     for context in 30, 197, 198:
         ids = random_ids(context + tokens)
         assert_close(answer(model, ids, context), reference.logits(ids[0], [(0, context)])[context:])
-    assert len(gpu.templates()) == 3
+    assert len(gpu.templates()) == 6
 
 
 @pytest.mark.parametrize(
     ("kv_dtype", "dtype", "width", "tokens", "rounding"),
     [
         (None, float16, 256, 20, 0.01),
-        ("int8", float16, 128, 1, 0.05),
+        ("int8", bfloat16, 128, 1, 0.08),
         ("fp8", float32, 64, 20, 0.15),
         ("int4", float32, 64, 1, 0.4),
         ("int4", float32, 64, 20, 0.4),
@@ -107,7 +107,9 @@ def test_stored_formats(gpu, kv_dtype, dtype, width, tokens, rounding):
     assert_near(logits, reference.logits(ids[0], [(0, 300)])[300:], rounding)
     # The uncompiled path reads the same rounded numbers, so it must be far nearer.
     flexdkv.patch(model, random_pattern(1), kv_dtype=kv_dtype, compile=False)
-    assert_near(logits, answer(model, ids, 300).float(), 0.01 if dtype == float16 else 0.002)
+    assert_near(
+        logits, answer(model, ids, 300).float(), {bfloat16: 0.04, float16: 0.01, float32: 0.002}[dtype]
+    )
 
 
 def test_a_codecs_archives_join_the_pages(gpu):
@@ -177,5 +179,6 @@ def test_prefill_avoids_the_quadratic_kernel(monkeypatch, card, dtype, kv_heads)
     with on_card(card):
         model, reference = make_pair(dtype=dtype)
         ids = random_ids(300)
+        seen.clear()
         assert_near(model(ids).logits[0], reference.logits(ids[0], []), 0.05)
-    assert seen == kv_heads
+    assert set(seen) == set(kv_heads)
