@@ -28,15 +28,13 @@ def attend(layer: PagedLayer, positions: Tensor, q: Tensor, k: Tensor, v: Tensor
     index = torch.where(positions < 0, -1, positions - metadata.dropped[:, None])  # [rows, T], in the row
 
     column = (index // PAGE).clamp(0, metadata.table.shape[1] - 1).long()
-    page, slot = (
-        torch.where(index < 0, NO_PAGE, metadata.table.gather(1, column)),
-        index % PAGE,
-    )  # slot mapping
+    page = torch.where(index < 0, NO_PAGE, metadata.table.gather(1, column))  # with `index`, the slot mapping
     new = format.encode(k.flatten(0, 1), v.flatten(0, 1), metadata.constants)
     for stored, tokens in zip(pages.tensors(), new.tensors(), strict=True):
-        stored[page, slot] = tokens  # through a view, Inductor would copy the whole pool
+        stored[page, index % PAGE] = tokens  # through a view, Inductor would copy the whole pool
 
-    queries = format.query(q.reshape(batch * heads, -1, length, width).transpose(1, 2), metadata.constants)
+    group = q.shape[1] // heads  # not left to `reshape`, which would make it depend on the batch size
+    queries = format.query(q.reshape(batch * heads, group, length, width).transpose(1, 2), metadata.constants)
     read = _attention_by_kernels if torch.compiler.is_dynamo_compiling() else attention_by_rows
     out = format.restore(read(queries, layer, index, scoring, q.dtype), metadata.constants)  # [rows, T, G, D]
     return out.to(q.dtype).transpose(1, 2).reshape(q.shape)
