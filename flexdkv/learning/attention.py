@@ -19,10 +19,12 @@ from torch.nn.functional import pad
 
 from flexdkv import devices
 from flexdkv.attention.dense import soft_cap
+from flexdkv.attention.flex import kernel_options
 
 KeysAndValues = tuple[Tensor, Tensor]
 
 _FLEX_ROWS = 512  # every call has this many rows, so the kernel compiles once per context length
+_A100_SHARED_MEMORY = 163 * 1024
 _CPU_ROWS = 192  # rows whose logits are held at once
 _CPU_KEY_STEP = 256  # oneDNN builds a kernel for each new shape, so key counts are rounded up to this
 
@@ -48,18 +50,36 @@ def flex_gated_attention(
     read = _compiled_read() if devices.card_of(q.device) else _read_context
     chunks = pad(q, (0, 0, 0, -rows % _FLEX_ROWS)).split(_FLEX_ROWS, 1)
     with torch._dynamo.config.patch(recompile_limit=64):  # lengths, times the inputs that take a gradient
-        parts = [read(chunk.contiguous(), bias, *context, cap) for chunk in chunks]
+        parts = [read(chunk.contiguous(), bias, *context, cap, _tiles(q)) for chunk in chunks]
     out, log_sum = (torch.cat(part, 1)[:, :rows] for part in zip(*parts, strict=True))
     weights = torch.cat([log_sum[..., None], logits], -1).softmax(-1).to(v.dtype)
     return weights[..., :1] * out + weights[..., 1:] @ v
 
 
-def _read_context(q: Tensor, bias: Tensor, k: Tensor, v: Tensor, cap: float | None) -> tuple[Tensor, Tensor]:
+def _tiles(q: Tensor) -> dict[str, int] | None:
+    """torch chooses its tiles for an A100 or better, and they overflow a smaller card's shared memory."""
+    card, width = devices.card_of(q.device), q.shape[-1]
+    if card is None or card.shared_memory >= _A100_SHARED_MEMORY:
+        return None
+    forward = kernel_options(q.device, 1, None, width, q.itemsize, q.itemsize, False)
+    side = 16 if card.capability < (8, 0) or q.itemsize > 2 or width > 256 else 32 if width > 128 else 64
+    return {
+        **{f"fwd_{name}": forward[name] for name in ("BLOCK_M", "BLOCK_N", "num_stages", "num_warps")},
+        **{f"bwd_BLOCK_{name}": side for name in ("M1", "N1", "M2", "N2")},
+        "bwd_num_stages": 1,
+    }
+
+
+def _read_context(
+    q: Tensor, bias: Tensor, k: Tensor, v: Tensor, cap: float | None, tiles: Any
+) -> tuple[Tensor, Tensor]:
     # A gate per token, not per bin: the gradient's atomic adds would collide on a shared entry.
     def add_gate(score: Tensor, b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:
         return soft_cap(score, cap) + bias[h, kv_idx]
 
-    out, aux = flex_attention(q[None], k[None], v[None], add_gate, scale=1.0, return_aux=AuxRequest(lse=True))
+    out, aux = flex_attention(
+        q[None], k[None], v[None], add_gate, scale=1.0, kernel_options=tiles, return_aux=AuxRequest(lse=True)
+    )
     assert aux.lse is not None
     return out[0], aux.lse[0]
 

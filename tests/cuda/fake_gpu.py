@@ -29,6 +29,7 @@ from torch._inductor.runtime.triton_heuristics import CachingAutotuner, GridExpr
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.nn.attention.flex_attention import flex_attention
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map_only
 from torch.utils._triton import has_triton
 from triton.backends.compiler import GPUTarget
@@ -134,7 +135,8 @@ class Gpu:
 
             def run(arguments):
                 arguments = self.put(arguments)
-                return self.get(torch._inductor.compile(graph, arguments)(*arguments))
+                with _disable_current_modes():  # AOTAutograd watches a graph's first run
+                    return self.get(torch._inductor.compile(graph, arguments)(*arguments))
 
             run._boxed_call = True
             return run
@@ -186,8 +188,10 @@ def _few_blocks(config, arguments):
     """The interpreter's time goes by blocks, so make them large."""
     sizes = dict(config.kwargs)
     if "XBLOCK" in sizes and "xnumel" in arguments and "YBLOCK" not in sizes:
-        most = 64 if any(name.startswith("r0_") for name in arguments) else 4096
-        sizes["XBLOCK"] = max(sizes["XBLOCK"], min(most, triton.next_power_of_2(arguments["xnumel"])))
+        reduced = triton.next_power_of_2(arguments.get("r0_numel", 1))
+        if "R0_BLOCK" in sizes:
+            sizes["R0_BLOCK"] = reduced = min(reduced, 2048)
+        sizes["XBLOCK"] = min(triton.next_power_of_2(arguments["xnumel"]), 4096, 2**19 // reduced)
     return triton.Config(sizes)
 
 
@@ -198,7 +202,7 @@ def _view(storage, like):
 
 def _precompile(kernel, *args, **kwargs):
     """Build a cubin for the first of Inductor's tilings. A template has only one."""
-    if not INTERPRET:
+    if not INTERPRET and not hasattr(kernel, "chosen"):  # graphs may share a kernel
         kernel.configs = kernel.configs[:1]
         kernel._precompile_worker()
         (built,) = kernel.compile_results

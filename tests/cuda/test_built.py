@@ -105,7 +105,7 @@ def test_a_users_step_is_one_graph():
 
 
 @pytest.mark.parametrize(
-    ("card", "dtype", "width"), [("L4", bfloat16, 128), ("L4", bfloat16, 256), ("T4", float16, 128)], ids=str
+    ("card", "dtype", "width"), [("L4", bfloat16, 128), ("L4", bfloat16, 256), ("T4", float16, 256)], ids=str
 )
 def test_the_learners_kernels_fit(card, dtype, width):
     q, k, v, *context = (torch.randn(2, n, width, dtype=dtype) for n in (8, 4, 4, 300, 300))
