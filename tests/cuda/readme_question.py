@@ -14,19 +14,22 @@ from flexdkv.hf.prompt import render
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LOGBOOK = Path(__file__).parents[2] / "examples" / "logbook.txt"
+DENSE_BYTES = 30 * 2 * 3 * 64 * 4  # for each token
 
 
 def main():
     tokenizer = AutoTokenizer.from_pretrained(NAME)
     model = AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32)
-    ids, context = render(tokenizer, LOGBOOK.read_text().strip(), "What is the code for the fuel store?")
+    document = "\n".join(LOGBOOK.read_text().splitlines()[66:99])  # the interpreter's time goes by pages
+    ids, context = render(tokenizer, document, "What is the code for the fuel store?")
     # Each decoded token is slow, so the answer's first words are given.
     ids = torch.tensor([ids + tokenizer.encode("The code for the fuel store is")])
 
     def answer(compile):
         flexdkv.patch(model, compile=compile)
         cache = flexdkv.prefill(model, ids[:, :context])
-        print(cache, flush=True)
+        print(cache, f"of a dense {context * DENSE_BYTES / 1e6:.1f} MB", flush=True)
+        assert cache.nbytes < 0.9 * context * DENSE_BYTES
         output = model.generate(ids, cache=cache, max_new_tokens=5, do_sample=False)
         return tokenizer.decode(output[0, ids.shape[1] :])
 
