@@ -46,6 +46,10 @@ def forward_hooks(module: nn.Module) -> Iterator[tuple[Any, bool]]:
         yield hook, key in module._forward_pre_hooks_with_kwargs
 
 
+def has_global_hooks() -> bool:
+    return bool(nn.modules.module._has_any_global_hook())
+
+
 class _InThisThread:
     def __init__(self) -> None:
         self.thread = threading.get_ident()

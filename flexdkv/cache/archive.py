@@ -1,7 +1,8 @@
 """Tokens that a codec stores in a form that attention cannot read."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,6 +17,12 @@ class Archive:
     tensors: Mapping[str, Tensor] = field(default_factory=dict)
     weights: Mapping[str, Tensor] = field(default_factory=dict)  # fitted beforehand, so no part of `nbytes`
     end: int = 0  # every token's position is below this, if `extend` made it
+
+    def map(self, change: Callable[[Any], Any]) -> "Archive":
+        tensors, weights = (
+            {name: change(x) for name, x in own.items()} for own in (self.tensors, self.weights)
+        )
+        return replace(self, tensors=tensors, weights=weights)
 
     def within(self, longer: "Archive") -> "Archive":
         """This archive in the memory of one that extends it, so that holding both costs nothing more."""

@@ -6,6 +6,7 @@ any line leaves the old state whole, and the pages of a batch that was never com
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -26,9 +27,7 @@ class Boundary(NamedTuple):
     """The end of a turn, which `crop` can always return to."""
 
     column: int
-    snapshot: "Batch | None" = (
-        None  # taken only once something from before the boundary, or after it, is lost
-    )
+    snapshot: "Batch | None" = None  # taken only when tokens are about to be lost
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,9 +38,8 @@ class Batch:
     sequences: tuple[Sequence, ...]
     lengths: np.ndarray  # [B]
     columns: int = 0
-    real: np.ndarray | None = (
-        None  # bool [B, up to `columns`]: false on padding, of which later columns have none
-    )
+    # Bool [B, up to `columns`]: false on padding, of which later columns have none.
+    real: np.ndarray | None = None
     floor: int = 0  # from this column on, every token is in pages
     boundaries: tuple[Boundary, ...] = ()  # the first turn's, which is the document, and the latest turn's
     room: int = 0  # tokens that every row can take in pages of its own
@@ -166,6 +164,39 @@ class Batch:
             self.pool.copy(layer, moving, free[: len(moving)])
         layers = np.arange(len(counts))[:, None, None]
         return self.mapped(lambda _, sequence: replace(sequence, table=numbers[layers, sequence.table]))
+
+    def sharing_archives(self) -> "Batch":
+        """With each snapshot's archives in the memory of this batch's, which extend them."""
+
+        def shared(index: int, sequence: Sequence) -> Sequence:
+            layers = zip(sequence.archives, self.sequences[index].archives, strict=True)
+            archives = tuple(tuple(a.within(b) for a, b in zip(*pair, strict=True)) for pair in layers)
+            return replace(sequence, archives=archives)
+
+        return self.mapped(shared).with_sequences(self.sequences)
+
+    def to(self, devices: list[torch.device]) -> "Batch":
+        """With each layer on its device. The pool moves for every fork."""
+        for layer, device in enumerate(devices):
+            if self.pool.layers[layer].keys.device != device:
+                self.pool.move(layer, device)
+        copies: dict[tuple[int, int], Tensor] = {}  # layers and beams share tensors
+
+        def moved(x: Tensor, layer: int) -> Tensor:
+            key = id(x), devices.index(devices[layer])
+            return copies[key] if key in copies else copies.setdefault(key, x.to(devices[layer]))
+
+        def on_devices(_: int, sequence: Sequence) -> Sequence:
+            archives = tuple(
+                tuple(x.map(partial(moved, layer=n)) for x in own) for n, own in enumerate(sequence.archives)
+            )
+            return replace(
+                sequence,
+                constants=tuple(map(moved, sequence.constants, range(len(devices)))),
+                archives=archives,
+            )
+
+        return self.mapped(on_devices).sharing_archives()
 
     def mapped(self, change: Callable[[int, Sequence], Sequence]) -> "Batch":
         """With `change(index, sequence)` for each sequence, those of the snapshots too."""

@@ -9,7 +9,7 @@ from torch import Tensor
 from flexdkv.cache.allocator import NO_PAGE
 from flexdkv.cache.pages import PAGE
 from flexdkv.cache.pool import Pool
-from flexdkv.cache.sequence import Sequence, widened
+from flexdkv.cache.sequence import Sequence, zero_padded
 
 _CHUNK_PAGES = 1024  # bounds the temporaries of quantising
 
@@ -67,7 +67,7 @@ def evict(pool: Pool, sequence: Sequence, length: int, keep: Mapping[int, np.nda
     A row is copied to new pages from its first evicted token on.
     """
     table, dropped = sequence.table.copy(), sequence.dropped.copy()
-    evicted = widened(sequence.evicted, -(-length // 8))
+    evicted = zero_padded(sequence.evicted, -(-length // 8))
     for layer, wanted in keep.items():
         stored = sequence.stored(layer, length)
         stays, counts = stored & wanted, stored.sum(1)

@@ -13,6 +13,7 @@ from flexdkv.cache.quantize import Format
 from flexdkv.torch_private import resident, varying
 
 MAX_ELEMENTS = 2**31  # kernels compute offsets into a layer's keys in 32 bits
+_DOUBLING_BYTES = 2**23  # a reused layer of fewer keys doubles as it grows; a larger one adds a quarter
 _MIN_ADDRESSES = 2**24  # bytes of address space behind each tensor on a CPU
 
 
@@ -52,7 +53,7 @@ class Pool:
         """Grow or shrink a layer to hold the pages in use."""
         old = self.layers[layer]
         needed, size = max(self.allocator.end(layer), at_least, 2), len(old.keys)
-        most = (MAX_ELEMENTS - 1) // (PAGE * old.keys.shape[-1])
+        most = (MAX_ELEMENTS - 1) // (PAGE * old.keys.shape[-1] * (1 if old.value_scale is None else 2))
         if needed > most:
             raise ValueError(
                 f"one layer's cache would need {needed * PAGE:,} slots, past the 2^31 elements that the "
@@ -61,10 +62,20 @@ class Pool:
         wanted = needed if old.keys.is_cpu else needed + max(needed // 32, self.spare_pages)
         if needed <= size and (self.is_reused or size <= (wanted if old.keys.is_cpu else 1.25 * wanted)):
             return
-        size = min(max(wanted, 2 * size) if self.is_reused else wanted, most)
+        step = max(size // 4, min(size, _DOUBLING_BYTES // (PAGE * old.keys.shape[-1] * old.keys.itemsize)))
+        size = min(max(wanted, size + step) if self.is_reused else wanted, most)
         self.layers[layer] = Pages(
-            *(x if x is None else self._resized(layer, name, x, size) for name, x in old._asdict().items())
+            *(
+                x if x is None else self._resized(layer, name, x, size, x.device)
+                for name, x in old._asdict().items()
+            )
         )
+
+    def move(self, layer: int, device: torch.device) -> None:
+        old, moved = self.layers[layer], {}
+        for name, x in old._asdict().items():
+            moved[name] = x if x is None else self._resized(layer, name, x, len(x), device)
+        self.layers[layer] = Pages(**moved)
 
     def shrink(self) -> None:
         for layer in self.layers:
@@ -79,14 +90,15 @@ class Pool:
         """`array` on the layer's device."""
         return torch.from_numpy(array).to(self.layers[layer].keys.device)
 
-    def _resized(self, layer: int, name: str, old: Tensor, size: int) -> Tensor:
+    def _resized(self, layer: int, name: str, old: Tensor, size: int, device: torch.device) -> Tensor:
         shape, page_elements = (size, *old.shape[1:]), old.shape[1:].numel()
         strides = (page_elements, *old.shape[2:], 1)
-        if name == "keys" and devices.card_of(old.device) is None:  # a CPU multiplies a page's slots at once
+        if name == "keys" and devices.card_of(device) is None:  # a CPU multiplies a page's slots at once
             strides = (page_elements, 1, PAGE)
         nbytes, mapping = size * page_elements * old.itemsize, self._mappings.get((layer, name))
-        if not old.is_cpu:
-            memory = torch.zeros(nbytes, dtype=torch.uint8, device=old.device)
+        if device.type != "cpu":
+            memory = torch.zeros(nbytes, dtype=torch.uint8, device=device)
+            self._mappings.pop((layer, name), None)
         else:
             if mapping is None or nbytes > len(mapping) - mmap.PAGESIZE:
                 mapping = mmap.mmap(-1, max(4 * nbytes, _MIN_ADDRESSES), access=mmap.ACCESS_COPY)
@@ -94,7 +106,7 @@ class Pool:
             if size < len(old) and hasattr(mmap, "MADV_DONTNEED"):  # gives the memory back
                 mapping.madvise(mmap.MADV_DONTNEED, nbytes + -nbytes % mmap.PAGESIZE)
             memory = torch.frombuffer(mapping, dtype=torch.uint8, count=nbytes)
-        new = old.new_empty(0).set_(memory.untyped_storage(), 0, shape, strides)
+        new = old.new_empty(0, device=device).set_(memory.untyped_storage(), 0, shape, strides)
         if new.data_ptr() != old.data_ptr():
             new[: len(old)] = old[:size]
         return resident(varying(new, 0))

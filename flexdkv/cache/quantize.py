@@ -83,9 +83,8 @@ class EightBit(Format):
 
     dtype: torch.dtype = torch.int8
     top: float = 127
-    value_room: float = (
-        3  # later values stray outside a short prompt's range. Room costs int8 precision, but fp8 none
-    )
+    # Later values stray outside a short prompt's range. Room for them costs int8 precision, but fp8 none.
+    value_room: float = 3
 
     def fit(self, statistics: Statistics) -> Tensor:
         k, v = statistics.k, statistics.v

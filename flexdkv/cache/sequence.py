@@ -25,17 +25,15 @@ class Sequence:
     evicted: np.ndarray  # uint8 [layers, heads, bytes]: a bit for each such position, as `np.packbits` gives
     constants: tuple[Tensor, ...]  # per layer [heads, ...]: what the page format fitted to the prompt
     archives: tuple[tuple[Archive, ...], ...]  # per layer, in the order of their heads; none without a codec
-    reviewed: tuple[int, int] = (
-        0,
-        0,
-    )  # its length when last reviewed for eviction: in an answer, and in whole
+    # Its length when it was last reviewed for eviction: within an answer, and as a whole.
+    reviewed: tuple[int, int] = (0, 0)
 
     def __post_init__(self) -> None:
         self.allocator.hold(self, self.table)
 
     def stored(self, layer: int, length: int) -> np.ndarray:
         """Bool [heads, length]: the positions that are in pages."""
-        return np.unpackbits(widened(self.evicted[layer], -(-length // 8)), axis=-1, count=length) == 0
+        return np.unpackbits(zero_padded(self.evicted[layer], -(-length // 8)), axis=-1, count=length) == 0
 
     def truncated(self, length: int) -> "Sequence":
         """A copy without the pages that lie wholly past `length` tokens."""
@@ -46,7 +44,7 @@ class Sequence:
         return replace(self, table=table, reviewed=(min(answer, length), min(whole, length)))
 
 
-def widened(array: np.ndarray, width: int) -> np.ndarray:
+def zero_padded(array: np.ndarray, width: int) -> np.ndarray:
     """A copy with zeros added along the last dimension, up to `width`."""
     wide = np.zeros((*array.shape[:-1], max(width, array.shape[-1])), array.dtype)
     wide[..., : array.shape[-1]] = array
@@ -57,4 +55,4 @@ def stacked(arrays: Iterable[np.ndarray], width: int = 0) -> np.ndarray:
     """Arrays that differ only in width, as one that is at least `width` wide."""
     arrays = list(arrays)
     width = max(width, *(array.shape[-1] for array in arrays))
-    return np.stack([widened(array, width) for array in arrays])
+    return np.stack([zero_padded(array, width) for array in arrays])

@@ -1,6 +1,5 @@
 """A cache as named tensors and a JSON header: the form in which it is saved, pickled and moved."""
 
-from collections.abc import Sequence as List
 from dataclasses import replace
 from typing import Any
 
@@ -35,13 +34,6 @@ def to_tensors(batch: Batch, origin: Origin) -> tuple[Tensors, dict[str, Any]]:
             tensors[names[id(tensor)]] = tensor.to("cpu", copy=True)
         return names[id(tensor)]
 
-    def describe(archive: Archive) -> dict[str, Any]:
-        named = {
-            part: {name: stored(x) for name, x in getattr(archive, part).items()}
-            for part in ("tensors", "weights")
-        }
-        return vars(archive) | named
-
     states = batch.with_snapshots()
     tables, lengths = zip(*(state.tables(0) for state in states), strict=True)
     table = np.concatenate(list(stacked(tables)))  # [states * B, layers, heads, width]
@@ -72,7 +64,7 @@ def to_tensors(batch: Batch, origin: Origin) -> tuple[Tensors, dict[str, Any]]:
         }
         tensors |= {f"state{number}.{name}": torch.from_numpy(x.copy()) for name, x in arrays.items()}
         constants = [list(map(stored, x.constants)) for x in sequences]
-        archives = [[list(map(describe, own)) for own in x.archives] for x in sequences]
+        archives = [[[vars(archive.map(stored)) for archive in own] for own in x.archives] for x in sequences]
         described.append(
             {"columns": state.columns, "floor": state.floor, "constants": constants, "archives": archives}
         )
@@ -80,23 +72,14 @@ def to_tensors(batch: Batch, origin: Origin) -> tuple[Tensors, dict[str, Any]]:
     return tensors, {"origin": origin.to_json(), "states": described, "boundaries": boundaries}
 
 
-def from_tensors(
-    tensors: Tensors, header: dict[str, Any], devices: List[torch.device] | None = None
-) -> tuple[Batch, Origin]:
-    """The reverse, on each layer's device. Kernels index memory unchecked, so everything is checked here."""
+def from_tensors(tensors: Tensors, header: dict[str, Any]) -> tuple[Batch, Origin]:
+    """The reverse. Kernels index memory unchecked, so everything is checked here."""
     origin = Origin.from_json(header["origin"])
-    devices = devices or [torch.device("cpu")] * origin.architecture.layers
     pool = Pool(FORMATS.get(origin.storage, Format()), len(origin.heads), origin.architecture.windows)
-    moved: dict[tuple[str, torch.device], Tensor] = {}
-
-    def tensor(name: str, layer: int) -> Tensor:
-        if (name, devices[layer]) not in moved:
-            moved[name, devices[layer]] = tensors[name].to(devices[layer])
-        return moved[name, devices[layer]]
-
-    layers = [
-        Pages(*(tensors.get(f"{layer}.{name}") for name in Pages._fields)) for layer in range(len(devices))
-    ]  # type: ignore[arg-type]
+    found: list[Any] = [
+        [tensors.get(f"{n}.{name}") for name in Pages._fields] for n in range(len(pool.windows))
+    ]
+    layers = [Pages(*own) for own in found]
     constants = _check_pages(layers, pool, origin.architecture.head_dim)
     require(1 <= len(header["states"]) <= 3, "states")
     arrays = [
@@ -108,23 +91,16 @@ def from_tensors(
     _check_sharing(np.concatenate(list(stacked(own["table"] for own in arrays))))
 
     def sequence(own: dict[str, np.ndarray], fields: dict[str, Any], index: int) -> Sequence:
-        fitted = tuple(tensor(name, layer) for layer, name in enumerate(fields["constants"][index]))
+        fitted = tuple(tensors[name] for name in fields["constants"][index])
         require(
-            [(x.shape, x.dtype) for x in fitted] == [(constants.shape, constants.dtype)] * len(layers),
+            [(x.shape, x.dtype) for x in fitted]
+            == [((pool.heads, *constants.shape[1:]), constants.dtype)] * len(layers),
             "constants",
         )
         require(all(map(pool.format.are_valid, fitted)), "constants")
         archives = []
         for layer, (listed, window) in enumerate(zip(fields["archives"][index], pool.windows, strict=True)):
-            named = [
-                x
-                | {
-                    part: {n: tensor(key, layer) for n, key in x[part].items()}
-                    for part in ("tensors", "weights")
-                }
-                for x in listed
-            ]
-            archives.append(tuple(Archive(**x) for x in named))
+            archives.append(tuple(Archive(**x).map(tensors.__getitem__) for x in listed))
             coded = origin.storage not in FORMATS and window is None
             _check_archives(
                 archives[-1], pool.heads * coded, own["dropped"][index, layer], own["lengths"][index]
@@ -153,22 +129,24 @@ def from_tensors(
     require([x.columns for x in snapshots] == columns[: len(snapshots)], "boundaries")
     require(all(batch.floor <= column for column in columns[len(snapshots) :]), "boundaries")
     for layer, pages in enumerate(layers):
-        pool.add_layer(layer, pages, devices[layer])
+        pool.add_layer(layer, pages, pages.keys.device)
         pool.fit(layer, len(pages.keys))
         for stored, saved in zip(pool.layers[layer].tensors(), pages.tensors(), strict=True):
             stored[: len(saved)] = saved
-    return replace(batch, boundaries=tuple(map(Boundary, columns, [*snapshots, None, None]))), origin
+    return replace(
+        batch, boundaries=tuple(map(Boundary, columns, [*snapshots, None, None]))
+    ).sharing_archives(), origin
 
 
 _ARRAYS = ("table", "lengths", "dropped", "evicted", "reviewed", "real")
 
 
 def _check_pages(layers: list[Pages], pool: Pool, width: int) -> Tensor:
-    """Returns constants of the shape that the format fits."""
+    """Returns one head's constants, in the shape that the format fits."""
     dtype, scale = layers[0].keys.dtype, layers[0].value_scale
     model_dtype = dtype if pool.format == Format() else torch.float32 if scale is None else scale.dtype
     require(model_dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64), "pages")
-    tokens = torch.ones(pool.heads, 1, width, dtype=model_dtype)
+    tokens = torch.ones(1, 1, width, dtype=model_dtype, device="cpu")
     constants = pool.format.fit(
         Statistics(tokens, tokens, tokens[:, 0], tokens.repeat(1, 2, 1), tokens[:, 0, 0] > 0, False)
     )

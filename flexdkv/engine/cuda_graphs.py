@@ -32,11 +32,10 @@ class CudaGraphs:
     """One model's graphs. Each lives as long as the pool that it reads, so it outlives a `generate` call."""
 
     def __init__(self) -> None:
-        self.lock = threading.Lock()
         self._graphs: weakref.WeakKeyDictionary[Pool, dict[int, _Step]] = weakref.WeakKeyDictionary()
         self._has_failed = False
 
-    def replay(
+    def run(
         self,
         settings: Settings,
         codec: Codec | None,
@@ -45,7 +44,7 @@ class CudaGraphs:
         tokens: Tokens,
         positions: Tensor,
     ) -> Any:
-        """The decoder's output, or None if this pass cannot be a graph."""
+        """The decoder's output, or None if this pass cannot be a graph. A graph is captured at its second step."""
         if tokens.length > 1 or self._has_failed or not (settings.whole_layers and on_gpu(settings, tokens)):
             return None
         if (signature := decoder.signature()) is None:
@@ -53,7 +52,7 @@ class CudaGraphs:
         archives = [sequence.archives for sequence in batch.sequences] if codec else None
         size = len(positions) if codec else on_ladder(len(positions))
         inputs = [tokens.inputs, tokens.position_ids, positions]
-        pages = [(x.keys.data_ptr(), x.values.data_ptr(), len(x.keys)) for x in batch.pool.layers.values()]
+        pages = [(x.data_ptr(), len(x)) for own in batch.pool.layers.values() for x in own.tensors()]
         key = signature, pages, archives, [x if x is None else (x.ndim, x.dtype) for x in inputs]
         steps = self._graphs.setdefault(batch.pool, {})
         if size not in steps or steps[size].key != key or not steps[size].fits(batch.metadata):
@@ -70,6 +69,8 @@ class CudaGraphs:
             if step.is_warm and step.replay is None and set(_generating_threads) <= {threading.get_ident()}:
                 try:
                     step.replay = capture(run, positions.device)
+                except torch.OutOfMemoryError:  # which may pass, so a later step tries again
+                    pass
                 except RuntimeError as error:
                     self._has_failed = True
                     warnings.warn(

@@ -57,13 +57,7 @@ def code_aged_tokens(batch: Batch, codec: Codec) -> tuple[Batch, bool]:
         np.array_equal(new.dropped, old.dropped) for new, old in zip(sequences, batch.sequences, strict=True)
     ):
         return batch.with_sequences(sequences), False
-
-    def sharing_memory(index: int, sequence: Sequence) -> Sequence:
-        layers = zip(sequence.archives, sequences[index].archives, strict=True)
-        archives = tuple(tuple(a.within(b) for a, b in zip(*pair, strict=True)) for pair in layers)
-        return replace(sequence, archives=archives)
-
-    return batch.preserved(batch.columns - codec.tail).mapped(sharing_memory).with_sequences(sequences), True
+    return batch.preserved(batch.columns - codec.tail).with_sequences(sequences).sharing_archives(), True
 
 
 def _coded(batch: Batch, sequence: Sequence, length: int, codec: Codec) -> Sequence:

@@ -15,7 +15,7 @@ from flexdkv.cache.metadata import Metadata, PagedLayer, per_sequence
 from flexdkv.engine.archives import DecodedArchives
 from flexdkv.engine.compile import run_compiled
 from flexdkv.engine.linear import RowProducts
-from flexdkv.engine.replay import GraphCall, Recording
+from flexdkv.engine.replay import GraphCall, Recording, Recordings
 from flexdkv.engine.settings import Settings
 from flexdkv.engine.tokens import along_tokens
 from flexdkv.methods.seams import Codec
@@ -33,7 +33,7 @@ class Extend:
         batch: Batch,
         metadata: Sequence[Metadata],
         positions: Tensor,
-        recordings: dict[int, Recording] | None = None,
+        recordings: Recordings | None = None,
     ) -> None:
         """`recordings` are by layer, from steps of the same model on the same pages. It adds those that lack."""
         self.settings, self.pool, self.metadata, self.recordings = settings, batch.pool, metadata, recordings
@@ -51,7 +51,7 @@ class Extend:
         paged = PagedLayer(
             self.pool.format, self.pool.layers[index], self.metadata[index], self.archives.decode(index)
         )
-        result = self._decode_as_one_graph(layer, paged, hidden, kwargs)
+        result = self._decode_as_one_graph(layer, forward, paged, hidden, kwargs)
         if result is None:
             result = _with_attention(
                 forward, partial(attend_to_pages, self.settings, paged, self.positions), hidden, kwargs
@@ -65,7 +65,12 @@ class Extend:
         return [hidden, self.positions, *(x for x in given if isinstance(x, Tensor))]
 
     def _decode_as_one_graph(
-        self, layer: Any, paged: PagedLayer, hidden: Tensor, kwargs: dict[str, Any]
+        self,
+        layer: Any,
+        forward: Callable[..., Tensor],
+        paged: PagedLayer,
+        hidden: Tensor,
+        kwargs: dict[str, Any],
     ) -> tuple[Tensor, Tensor] | None:
         """Where that pays and is possible. Longer inputs are bound by their matrix products."""
         settings = self.settings
@@ -79,7 +84,7 @@ class Extend:
         calls: list[GraphCall] = []
         try:
             result = run_compiled(
-                run_paged_layer, hidden.device, layer, paged, self.positions, hidden, kwargs, calls=calls
+                run_paged_layer, hidden.device, forward, paged, self.positions, hidden, kwargs, calls=calls
             )
         except Unsupported as error:  # raised while tracing, so nothing has run
             settings.whole_layers = False
@@ -97,13 +102,15 @@ class Extend:
 
 
 def run_paged_layer(
-    layer: Any, paged: PagedLayer, positions: Tensor, hidden: Tensor, kwargs: dict[str, Any]
+    forward: Callable[..., Tensor],
+    paged: PagedLayer,
+    positions: Tensor,
+    hidden: Tensor,
+    kwargs: dict[str, Any],
 ) -> tuple[Tensor, Tensor]:
     """One decoder layer. Its weights and pages are arguments, so one graph serves every layer."""
     with RowProducts():
-        return _with_attention(
-            partial(type(layer).forward, layer), partial(attend, paged, positions), hidden, kwargs
-        )
+        return _with_attention(forward, partial(attend, paged, positions), hidden, kwargs)
 
 
 def attend_to_pages(

@@ -112,7 +112,7 @@ class Prefill(DensePass):
         """Select a layer's tokens, and write them to pages. k and v may have batch 1, to serve every sequence."""
         batch = len(self.real), -1, -1, -1
         prompts = self.prompts(layer, q.expand(batch), k.expand(batch), v.expand(batch), scoring)
-        keep = torch.zeros(len(self.real), *k.shape[1:3], dtype=torch.bool)
+        keep = torch.zeros(len(self.real), *k.shape[1:3], dtype=torch.bool, device="cpu")
         for sequence, prompt in prompts.items():
             keep[sequence][:, self.columns[sequence]] = self._select(sequence, prompt)
         if not self.writer.batch.columns:

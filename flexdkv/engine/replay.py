@@ -34,5 +34,8 @@ class Recording:
         return [results[number] for number in self._outputs]
 
 
+Recordings = dict[int, Recording]  # by layer
+
+
 def _layouts(tensors: Sequence[Tensor]) -> list[object]:
     return [(x.shape, x.stride(), x.dtype) for x in tensors]

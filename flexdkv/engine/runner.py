@@ -1,6 +1,7 @@
 """Picks the pass that serves a call, runs it, and commits its result to the cache."""
 
 import operator
+import threading
 from dataclasses import replace
 from typing import Any, NamedTuple, Protocol
 from weakref import WeakKeyDictionary, WeakSet
@@ -17,9 +18,10 @@ from flexdkv.engine import cuda_graphs
 from flexdkv.engine.eviction import code_aged_tokens, rank_again
 from flexdkv.engine.extend import Extend
 from flexdkv.engine.prefill import LaterTurn, Prefill, preview
-from flexdkv.engine.replay import Recording
+from flexdkv.engine.replay import Recordings
 from flexdkv.engine.settings import Settings
 from flexdkv.engine.tokens import Decoder, Tokens
+from flexdkv.methods.seams import Codec
 
 _MOST_TOKENS_RESERVED = 1024  # for an answer, since `max_new_tokens` is often far more than it takes
 
@@ -32,7 +34,7 @@ class Request(NamedTuple):
     chunk: int | None  # prefill_chunk_size
     new_tokens: int
     is_private: bool  # the caller never sees the cache
-    memo: dict[str, Any]  # for what the adapter finds out about the model once a call
+    memo: dict[str, Any]  # what the adapter finds out about the model, which must not change during the call
 
 
 class Cache(Protocol):
@@ -45,13 +47,11 @@ class Runner:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.graphs = cuda_graphs.CudaGraphs()
-        self.adopted: WeakSet[Pool] = (
-            WeakSet()
-        )  # loaded, and found to be this model's, so its forks check less
-        self._last_pool: Pool | None = None  # on a GPU, that of the last private cache, with its CUDA graphs
-        self._recordings: WeakKeyDictionary[Pool, tuple[object, list[Any], dict[int, Recording]]] = (
-            WeakKeyDictionary()
-        )
+        self.adopted: WeakSet[Pool] = WeakSet()  # loaded and checked in full, so that their forks need not be
+        # On a GPU, the pool of the last private cache, which keeps its CUDA graphs alive.
+        self._last_pool: Pool | None = None
+        self._last_pool_lock = threading.Lock()
+        self._recordings: WeakKeyDictionary[Pool, tuple[object, list[Any], Recordings]] = WeakKeyDictionary()
 
     def __reduce__(self) -> Any:
         return Runner, (self.settings,)
@@ -64,38 +64,45 @@ class Runner:
         codec = self.settings.codec_for(cache.origin)
         self._set_spare_pages(cache.batch.pool, cache.request, len(tokens.real))
 
-        # Each of these steps leaves a cache that is whole, and holds the same tokens or fewer.
+        # Until `cache.batch` is assigned, an error leaves the cache as it was.
         if codec is not None:
-            cache.batch, changed = code_aged_tokens(cache.batch, codec)
+            batch, has_evicted = code_aged_tokens(cache.batch, codec)
         else:
-            cache.batch, changed = rank_again(cache.batch, self.settings.selector, is_turn=is_turn)
-        if changed and not cache.batch.pool.is_reused:
-            cache.batch = cache.batch.compacted()
+            batch, has_evicted = rank_again(cache.batch, self.settings.selector, is_turn=is_turn)
 
         if is_turn and self.settings.selector.prunes_turn(tokens.length):
-            chunk = cache.request.chunk if cache.request else None
-            turn = LaterTurn(self.settings, codec, cache.batch, tokens, decoder, chunk)
-            output = decoder.run(tokens.inputs, tokens.position_ids, turn.positions, turn.run_layer)
-            cache.batch = turn.finish()
-            return output
-
-        batch = cache.batch = cache.batch.reserved(tokens.length, ahead=PAGE - 1)
-        positions = tokens.positions(batch.lengths)
-        output = self.graphs.replay(self.settings, codec, batch, decoder, tokens, positions)
-        if output is None:
-            step = Extend(
-                self.settings,
-                codec,
-                batch,
-                batch.metadata,
-                positions,
-                self._recordings_for(batch, decoder, tokens),
+            turn = LaterTurn(
+                self.settings, codec, batch, tokens, decoder, cache.request.chunk if cache.request else None
             )
-            output = decoder.run(tokens.inputs, tokens.position_ids, positions, step.run_layer)
-        cache.batch = batch.advanced(tokens.real, is_turn=is_turn)
+            output = decoder.run(tokens.inputs, tokens.position_ids, turn.positions, turn.run_layer)
+            batch = turn.finish()
+            del turn
+        else:
+            batch = batch.reserved(tokens.length, ahead=PAGE - 1)
+            output = self._extend(codec, batch, decoder, tokens)
+            batch = batch.advanced(tokens.real, is_turn=is_turn)
+        cache.batch = batch
+
+        if has_evicted and not batch.pool.is_reused:  # the same tokens, in a smaller pool
+            cache.batch = batch = batch.compacted()
+            batch.pool.shrink()
         return output
 
-    def _recordings_for(self, batch: Batch, decoder: Decoder, tokens: Tokens) -> dict[int, Recording] | None:
+    def _extend(self, codec: Codec | None, batch: Batch, decoder: Decoder, tokens: Tokens) -> Any:
+        positions = tokens.positions(batch.lengths)
+        if (output := self.graphs.run(self.settings, codec, batch, decoder, tokens, positions)) is not None:
+            return output
+        step = Extend(
+            self.settings,
+            codec,
+            batch,
+            batch.metadata,
+            positions,
+            self._recordings_for(batch, decoder, tokens),
+        )
+        return decoder.run(tokens.inputs, tokens.position_ids, positions, step.run_layer)
+
+    def _recordings_for(self, batch: Batch, decoder: Decoder, tokens: Tokens) -> Recordings | None:
         """The layers' compiled calls of the last step, if this step is on the same pages and weights."""
         if tokens.length > 1 or not self.settings.compile or devices.card_of(tokens.inputs.device):
             return None
@@ -117,7 +124,7 @@ class Runner:
             lambda visit, layers: preview(decoder, tokens, positions, visit, layers),
         )
         batch = self._empty_batch(size, reused=is_private and cuda_graphs.on_gpu(settings, tokens))
-        self._set_spare_pages(batch.pool, request, size)
+        self._set_spare_pages(batch.pool, request, size * (request.copies if request else 1))
         turn = Prefill(settings, batch, tokens.real, selectors, decoder, request.chunk if request else None)
         output = decoder.run(tokens.inputs, tokens.position_ids, positions, turn.run_layer)
         cache.origin = settings.origin if is_private else replace(settings.origin, model=decoder.identity())
@@ -127,7 +134,7 @@ class Runner:
     def _empty_batch(self, size: int, *, reused: bool) -> Batch:
         """A pool that a caller can see is its cache's own, so that `nbytes` is that cache's alone."""
         pool = self.settings.new_pool()
-        with self.graphs.lock:
+        with self._last_pool_lock:
             if reused:
                 if self._last_pool is None or not self._last_pool.allocator.is_idle:
                     self._last_pool, pool.is_reused = pool, True

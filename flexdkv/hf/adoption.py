@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from flexdkv.cache.batch import Batch
 from flexdkv.cache.serialize import from_tensors, to_tensors
 from flexdkv.hf.cache import PackedCache
 from flexdkv.hf.context import sample_context
@@ -15,12 +16,13 @@ _FINGERPRINT_TOKEN = 7
 
 def adopt(decoder: Any, cache: PackedCache) -> None:
     """Move the cache to the model's devices, or refuse it with the reason."""
-    settings, batch, made_by = decoder.flexdkv.runner.settings, cache.batch, cache.origin
+    runner, batch, made_by = decoder.flexdkv.runner, cache.batch, cache.origin
+    settings = runner.settings
     assert batch is not None and made_by is not None
     codec, sample = settings.codec_for(made_by), sample_context(decoder, torch.arange(_FINGERPRINT_TOKEN + 1))
     own = replace(
         settings.origin,
-        model=model_identity(decoder, fresh=batch.pool not in decoder.flexdkv.runner.adopted),
+        model=model_identity(decoder, fresh=batch.pool not in runner.adopted),
         storage=(codec.format if codec else settings.format.name),
     )
     if isinstance(made_by.model, tuple):  # all that a version 1 file knows of its model
@@ -33,6 +35,16 @@ def adopt(decoder: Any, cache: PackedCache) -> None:
     if reason := expected.misfit(made_by):
         raise ValueError(reason)
 
+    if batch.pool not in runner.adopted:
+        _check_archives(batch, codec)
+    devices = [k.device for k, _ in sample]
+    if batch.pool.device.type != "cpu" and devices != [x.keys.device for x in batch.pool.layers.values()]:
+        batch = from_tensors(*to_tensors(batch, own))[0]  # its forks may be in use where they are
+    runner.adopted.add(batch.pool)
+    cache.batch, cache.origin = batch.to(devices), own
+
+
+def _check_archives(batch: Batch, codec: Any) -> None:
     for sequence in (sequence for state in batch.with_snapshots() for sequence in state.sequences):
         for layer, archives in enumerate(sequence.archives):
             for archive in (archive for archive in archives if archive.tokens):
@@ -50,9 +62,3 @@ def adopt(decoder: Any, cache: PackedCache) -> None:
                     raise ValueError(
                         f"the cache's archive in layer {layer} is inconsistent: it decodes wrongly"
                     )
-
-    decoder.flexdkv.runner.adopted.add(batch.pool)
-    devices = [k.device for k, _ in sample]
-    if devices != [pages.keys.device for pages in batch.pool.layers.values()]:
-        cache.batch = from_tensors(*to_tensors(batch, own), devices)[0]
-    cache.origin = own

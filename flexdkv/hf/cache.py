@@ -6,6 +6,8 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import numpy as np
+import safetensors.torch
 import torch
 from torch import Tensor
 from transformers import Cache
@@ -52,6 +54,7 @@ class PackedCache(Cache):
         self.origin: Origin | None = None
         self.patch_key: object = None  # of the `patch` under which the cache was made or checked
         self._counters: tuple[Tensor, Tensor] | None = None  # from `reserve` on, at fixed addresses
+        self._reserved_to = 0  # the column up to which `reserve` has promised room
 
     @property
     def nbytes(self) -> int:
@@ -82,6 +85,7 @@ class PackedCache(Cache):
         with self.exclusive():
             if self.batch is not None:
                 self.batch = self.batch.reserved(tokens)
+                self._reserved_to = max(self._reserved_to, self.batch.columns + tokens)
                 self._counters = self._counters or self._new_counters(self.batch)
 
     def save(self, path: PathLike) -> None:
@@ -121,18 +125,15 @@ class PackedCache(Cache):
             if count == self.get_seq_length():
                 return self.reset()
             if count and self.batch is not None:
-                room = self.batch.room + count
                 self.batch = self.batch.cropped(self.batch.columns - count)
-                if self._counters:
-                    self.batch = self.batch.reserved(room)
-                elif not self.batch.metadata:  # it let go of pages
+                if not self.batch.metadata:  # it let go of pages
                     self.batch.pool.shrink()
 
     def batch_select_indices(self, indices: Tensor) -> None:
         with self.exclusive():
             if self.batch is None:
                 return
-            order = torch.arange(self.batch_size)[torch.as_tensor(indices).cpu()]
+            order = torch.arange(self.batch_size, device="cpu")[torch.as_tensor(indices).cpu()]
             if order.ndim != 1 or not len(order):
                 raise ValueError("select at least one sequence, with a one-dimensional index")
             if order.tolist() != list(range(self.batch_size)):
@@ -144,7 +145,7 @@ class PackedCache(Cache):
     def reorder_cache(self, beam_idx: Tensor) -> None:
         self.batch_select_indices(beam_idx)
         if self.request is None:  # what the next step would do first, but cannot inside a user's graph
-            self.reserve(1 if self.batch and self.batch.room else PAGE)
+            self.reserve(1 if self._reserved_to > self.get_seq_length() else PAGE)
 
     def update(self, *args: Any, **kwargs: Any) -> Any:
         raise ValueError("a PackedCache works only with a model that flexdkv.patch has patched")
@@ -167,7 +168,13 @@ class PackedCache(Cache):
         return self.fork()
 
     def __reduce__(self) -> Any:
-        return (PackedCache._from_contents, self._contents()) if self.batch else (PackedCache, ())
+        if self.batch is None:
+            return PackedCache, ()
+        tensors, header = self._contents()  # as bytes, since pickle cannot load an fp8 tensor
+        return PackedCache._from_bytes, (
+            safetensors.torch.save({n: x.contiguous() for n, x in tensors.items()}),
+            header,
+        )
 
     def __repr__(self) -> str:
         return f"PackedCache({max(self.batch_size, 0)} x {self.get_seq_length()} tokens, {self.nbytes / 1e6:.1f} MB)"
@@ -182,6 +189,8 @@ class PackedCache(Cache):
             self.reservation = None
             try:
                 yield
+                if self.batch is not None and self._reserved_to > self.batch.columns:
+                    self.batch = self.batch.reserved(self._reserved_to - self.batch.columns)
             finally:
                 self._renew_reservation()
 
@@ -208,9 +217,7 @@ class PackedCache(Cache):
         if self.was_traced and self.batch is not None and self.reservation is not None:
             added = self.reservation.lengths.cpu().numpy() - self.batch.lengths
             steps = self.batch.room - int(self.reservation.room)
-            self.batch = self.batch.advanced(
-                torch.arange(steps).numpy() >= steps - added[:, None], is_turn=False
-            )
+            self.batch = self.batch.advanced(np.arange(steps) >= steps - added[:, None], is_turn=False)
         self.was_traced = False
 
     def _contents(self) -> tuple[Tensors, dict[str, Any]]:
@@ -219,6 +226,10 @@ class PackedCache(Cache):
                 raise ValueError("the cache is empty, so there is nothing to save")
             tensors, header = to_tensors(self.batch, self.origin)
             return tensors, header | {"info": self.info}
+
+    @classmethod
+    def _from_bytes(cls, data: bytes, header: dict[str, Any]) -> "PackedCache":
+        return cls._from_contents(safetensors.torch.load(data), header)
 
     @classmethod
     def _from_contents(cls, tensors: Tensors, header: dict[str, Any]) -> "PackedCache":

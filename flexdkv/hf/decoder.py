@@ -9,11 +9,12 @@ from flexdkv.engine.tokens import RunLayer
 from flexdkv.hf.private import stock
 from flexdkv.hf.routing import no_mask
 from flexdkv.identity import model_identity
-from flexdkv.torch_private import forward_hooks
+from flexdkv.torch_private import forward_hooks, has_global_hooks
 
 # These rotations read the largest position back to the host at every step.
 _SYNCHRONISING_ROPE = ("dynamic", "longrope")
 _PLAIN = (bool, int, float, str)
+_SEQUENCES = (list, tuple, set)
 
 
 class DecoderCall:
@@ -40,7 +41,8 @@ class DecoderCall:
         )
 
     def identity(self) -> str:
-        return model_identity(self.decoder)
+        is_training = self.decoder.training and torch.is_grad_enabled()  # so its weights change at every step
+        return "" if is_training else model_identity(self.decoder)
 
     def may_split(self, *, despite_observers: bool = False, rows: bool = False) -> bool:
         """Wrappers such as PEFT's pass values for each token or row through hooks, where we cannot cut them.
@@ -72,28 +74,28 @@ class DecoderCall:
 def _signature(decoder: Any) -> list[Any] | None:
     """Each module, its plain attributes, such as whether an adapter is on, and where its tensors are."""
     rope = str(getattr(getattr(decoder, "rotary_emb", None), "rope_type", ""))
-    if any(kind in rope for kind in _SYNCHRONISING_ROPE):
+    if has_global_hooks() or any(kind in rope for kind in _SYNCHRONISING_ROPE):
         return None
     found: list[Any] = []
-    pending = [decoder]
-    while pending:
-        module = pending.pop()
-        if module is not decoder and _hooks(module):  # Python that a replay would skip
+    pending, visited = [decoder], {id(decoder)}
+    for module in pending:
+        # A replay would skip a hook's Python, and routing to experts waits for the host.
+        if module is not decoder and _hooks(module):
             return None
         found.append(id(module))
         for value in vars(module).values():
-            if isinstance(value, _PLAIN):
-                found.append(value)
-            elif value and isinstance(value, dict | list):
-                for item in value.values() if isinstance(value, dict) else value:
-                    if isinstance(item, nn.Module):
+            is_dict = isinstance(value, dict)
+            if is_dict and "experts" in value:
+                return None
+            for item in value.values() if is_dict else value if isinstance(value, _SEQUENCES) else (value,):
+                if isinstance(item, nn.Module):
+                    if id(item) not in visited:
+                        visited.add(id(item))
                         pending.append(item)
-                    elif isinstance(item, Tensor):
-                        found += id(item), item.data_ptr()
-                    elif isinstance(item, _PLAIN):
-                        found.append(item)
-                if "experts" in value:  # routing waits for the host
-                    return None
+                elif isinstance(item, Tensor):
+                    found += id(item), item.data_ptr()
+                else:
+                    found.append(item if isinstance(item, _PLAIN) else id(item))
     return found
 
 

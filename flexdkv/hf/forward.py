@@ -178,7 +178,7 @@ def _forward_in_users_graph(
     def run_layer(layer: Any, forward: Any, hidden: Tensor, layer_kwargs: dict[str, Any]) -> Tensor:
         index = layer.self_attn.layer_idx
         paged = PagedLayer(pool.format, pool.layers[index], metadata[index])
-        return run_paged_layer(layer, paged, positions, hidden, layer_kwargs)[0]
+        return run_paged_layer(forward, paged, positions, hidden, layer_kwargs)[0]
 
     output = DecoderCall(decoder, kwargs, {}).run(inputs, position_ids, positions, run_layer)
     lengths += real.sum(1, dtype=torch.int32)

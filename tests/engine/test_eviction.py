@@ -71,12 +71,10 @@ def test_a_long_answer_is_bounded_and_reads_exactly_what_is_left(model, device):
     assert torch.equal(evictions[-1][1][0, :, 30:], kept_mask(WINDOWS.at(0.25), 0, evictions[-1][0])[:, 30:])
 
     shares = []
-    for new_tokens in (1100, 2000):
-        ids = model.generate(
-            random_ids(cache.get_seq_length() + 1, device=device), cache=cache, max_new_tokens=new_tokens
-        )
+    for position in range(900, 4030):
+        model(ids[:, position % 900, None], cache=cache)
         shares.append(share(cache))
-    assert shares[1] < shares[0] < 0.45
+    assert max(shares[-500:]) < min(0.35, *shares[:1000])
 
 
 def test_questions_never_evict_from_the_document_and_each_boundary_comes_back(model, device, tmp_path):
@@ -119,3 +117,26 @@ def test_a_pattern_without_scores_is_stretched_as_it_is(model, device):
     pattern = replace(WINDOWS.at(0.25), scores=None)
     flexdkv.patch(model, pattern, keep=round(pattern.keep, 3), compile=False)
     assert share(flexdkv.prefill(model, random_ids(8000, device=device))) < 0.25
+
+
+def test_a_turn_that_fails_evicts_nothing_and_loses_no_boundary(model, device):
+    ids = random_ids(700, device=device)
+    cache = flexdkv.prefill(model, ids[:, :300])
+    model.generate(ids[:, :315], cache=cache, max_new_tokens=401)
+    before = stored(cache)
+    with model.model.norm.register_forward_hook(lambda *_: 1 / 0), pytest.raises(ZeroDivisionError):
+        model(ids[:, :5], cache=cache)
+    assert torch.equal(stored(cache), before)
+    retried = cache.fork()
+    model(ids[:, :5], cache=retried)
+    assert not torch.equal(stored(retried)[..., :715], before)
+    cache.crop(-400)
+
+
+def test_reserved_room_outlasts_eviction(model, device):
+    cache = flexdkv.prefill(model, random_ids(30, device=device))
+    cache.reserve(700)
+    for turn in random_ids(500, device=device).split(50, 1):
+        model(turn, cache=cache)
+    assert not stored(cache).all()
+    assert cache.reservation.room >= 200

@@ -117,3 +117,21 @@ def test_other_threads_are_unharmed_while_one_compiles(make_pair, device, monkey
         list(threads.map(client, range(4)))
     assert is_compiling
     assert not any(is_compiling)
+
+
+@torch.no_grad()
+def test_steps_follow_a_layers_own_forward_and_tensor_attributes(make_pair, device):
+    (model, reference), ids = make_pair(), random_ids(306, device=device)
+    flexdkv.unpatch(model)
+    layers = [owner.model.layers[1] for owner in (model, reference.model)]
+    for layer in layers:
+        layer.steering = torch.ones(64, device=device)
+        layer.forward = lambda *args, layer=layer, **kwargs: (
+            type(layer).forward(layer, *args, **kwargs) + layer.steering
+        )
+    cache = flexdkv.prefill(flexdkv.patch(model, random_pattern()), ids[:, :300])
+    for column in range(300, 306):
+        for layer in layers if column == 303 else ():
+            layer.steering = -layer.steering
+        logits = model(ids[:, column, None], cache=cache).logits
+        assert_close(logits[0, 0], reference.logits(ids[0], [(0, 300)])[column])

@@ -180,6 +180,8 @@ def test_a_long_answer_is_cropped_away_exactly(name, device):
     model, ids = model_for(device, METHODS[name][0]), random_ids(700, device=device)
     cache = flexdkv.prefill(model, ids[:, :690])
     first = generate_logits(model, ids, cache=cache, max_new_tokens=280)[1]
-    for own in (pickle.loads(pickle.dumps(cache)), cache):
+    copy = pickle.loads(pickle.dumps(cache))
+    assert copy.nbytes < 1.1 * cache.nbytes
+    for own in (copy, cache):
         own.crop(690 - own.get_seq_length())
         assert_close(generate_logits(model, ids, cache=own, max_new_tokens=2)[1], first[:, :2])
