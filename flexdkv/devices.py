@@ -11,6 +11,10 @@ class Card(NamedTuple):
     multiprocessors: int
     shared_memory: int  # the most bytes for one block of threads
 
+    def compiles(self, dtype: torch.dtype) -> bool:
+        """Triton needs Volta, and Ampere for bfloat16."""
+        return self.capability >= ((8, 0) if dtype == torch.bfloat16 else (7, 0))
+
 
 @functools.cache
 def card_of(device: torch.device) -> Card | None:

@@ -28,8 +28,10 @@ class Archive:
         """This archive in the memory of one that extends it, so that holding both costs nothing more."""
 
         def shared(own: Tensor, other: Tensor) -> Tensor:
-            start = other[tuple(map(slice, own.shape))] if other.ndim == own.ndim else own
-            return start if start.dtype == own.dtype and torch.equal(start, own) else own
+            if own is other or own.dtype != other.dtype or own.ndim != other.ndim:
+                return own
+            start = other[tuple(map(slice, own.shape))]
+            return start if torch.equal(start.float(), own.float()) else own
 
         tensors = {name: shared(x, longer.tensors.get(name, x)) for name, x in self.tensors.items()}
         return replace(self, tensors=tensors)

@@ -186,4 +186,4 @@ def _rotated(x: Tensor) -> Tensor:
     matrix, blocks = (1 - 2 * (bits & 1)) * size**-0.5, torch.unflatten(x, -1, (-1, size))
     if torch.compiler.is_dynamo_compiling() and x.shape[1] == 1:  # too small to be worth a library's call
         return (in_memory(blocks)[..., None, :] * in_memory(matrix)).sum(-1).flatten(-2)
-    return (blocks @ matrix).float().flatten(-2)
+    return (blocks.reshape(-1, size) @ matrix).float().view(x.shape)

@@ -89,7 +89,7 @@ def _needed_guards(guards: Sequence[Any]) -> list[bool]:
 def can_compile(device: torch.device, dtype: torch.dtype) -> bool:
     """Whether torch generates our kernels for this device and dtype. Says so, once, if it does not."""
     if card := devices.card_of(device):
-        if card.capability >= ((8, 0) if dtype == torch.bfloat16 else (7, 0)):
+        if card.compiles(dtype):
             return True
         _warn_uncompiled(f"{dtype} on this GPU (float16 needs Volta, and bfloat16 needs Ampere)")
     elif device.type == "cpu" and sys.platform != "darwin" and _has_vectors():

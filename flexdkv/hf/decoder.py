@@ -3,18 +3,13 @@
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from flexdkv.engine.tokens import RunLayer
 from flexdkv.hf.private import stock
 from flexdkv.hf.routing import no_mask
+from flexdkv.hf.watch import foreign_hooks
 from flexdkv.identity import model_identity
-from flexdkv.torch_private import forward_hooks, has_global_hooks
-
-# These rotations read the largest position back to the host at every step.
-_SYNCHRONISING_ROPE = ("dynamic", "longrope")
-_PLAIN = (bool, int, float, str)
-_SEQUENCES = (list, tuple, set)
 
 
 class DecoderCall:
@@ -56,7 +51,7 @@ class DecoderCall:
                 x for x in (self.decoder if rows else self.decoder.layers).modules() if x not in outside
             ]
             self._memo[key] = not any(
-                injects or not despite_observers for x in modules for injects in _hooks(x)
+                injects or not despite_observers for x in modules for injects in foreign_hooks(x)
             )
         return self._memo[key] and not any(isinstance(x, Tensor | list | tuple) for x in self.kwargs.values())
 
@@ -66,42 +61,6 @@ class DecoderCall:
         ):
             return None
         if "signature" not in self._memo:
-            self._memo["signature"] = _signature(self.decoder)
+            self._memo["signature"] = self.decoder.flexdkv.watch.signature(self.decoder)
         signature = self._memo["signature"]
         return signature and (signature, torch.is_autocast_enabled("cuda"), torch.is_autocast_enabled("cpu"))
-
-
-def _signature(decoder: Any) -> list[Any] | None:
-    """Each module, its plain attributes, such as whether an adapter is on, and where its tensors are."""
-    rope = str(getattr(getattr(decoder, "rotary_emb", None), "rope_type", ""))
-    if has_global_hooks() or any(kind in rope for kind in _SYNCHRONISING_ROPE):
-        return None
-    found: list[Any] = []
-    pending, visited = [decoder], {id(decoder)}
-    for module in pending:
-        # A replay would skip a hook's Python, and routing to experts waits for the host.
-        if module is not decoder and _hooks(module):
-            return None
-        found.append(id(module))
-        for value in vars(module).values():
-            is_dict = isinstance(value, dict)
-            if is_dict and "experts" in value:
-                return None
-            for item in value.values() if is_dict else value if isinstance(value, _SEQUENCES) else (value,):
-                if isinstance(item, nn.Module):
-                    if id(item) not in visited:
-                        visited.add(id(item))
-                        pending.append(item)
-                elif isinstance(item, Tensor):
-                    found += id(item), item.data_ptr()
-                else:
-                    found.append(item if isinstance(item, _PLAIN) else id(item))
-    return found
-
-
-def _hooks(module: nn.Module) -> list[bool]:
-    """For each hook that is not transformers' own, whether it may add arguments to the call."""
-    hooks = forward_hooks(module)
-    return [
-        injects for hook, injects in hooks if not getattr(hook, "__module__", "").startswith("transformers.")
-    ]

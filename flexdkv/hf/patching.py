@@ -19,6 +19,7 @@ from flexdkv.hf.private import override, restore, uncompiled
 from flexdkv.hf.routing import find_decoder, register, route, unroute
 from flexdkv.hf.setup import settings_for
 from flexdkv.hf.support import input_device
+from flexdkv.hf.watch import Watch
 from flexdkv.methods.seams import Codec, Selector
 from flexdkv.pattern import Pattern
 
@@ -32,6 +33,7 @@ class Patch:
     runner: Runner
     overridden: list[tuple[Any, str]] = field(default_factory=list)  # what `unpatch` restores
     hooks: list[Any] = field(default_factory=list)
+    watch: Watch = field(default_factory=Watch)
     key: object = field(default_factory=object)  # marks its caches, without their keeping the model alive
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -78,7 +80,7 @@ def unpatch(model: Model) -> Model:
         for hook in decoder.flexdkv.hooks:
             hook.remove()
         unroute(decoder)
-        del decoder.flexdkv
+        del decoder.flexdkv.watch, decoder.flexdkv  # the watch refers back to the patch
     return model
 
 

@@ -34,8 +34,7 @@ def gated_attention(
 ) -> Tensor:
     """One softmax over the gated context and the visible keys; returns [Hkv, G * T, D]."""
     card = devices.card_of(q.device)
-    compiles = card is not None and card.capability >= ((8, 0) if q.dtype == torch.bfloat16 else (7, 0))
-    attend = flex_gated_attention if compiles else _GatheredAttention.apply
+    attend = flex_gated_attention if card and card.compiles(q.dtype) else _GatheredAttention.apply
     return attend(q, k, v, visible, bias, context, cap)
 
 
@@ -49,7 +48,7 @@ def flex_gated_attention(
     rows = q.shape[1]
     read = _compiled_read() if devices.card_of(q.device) else _read_context
     chunks = pad(q, (0, 0, 0, -rows % _FLEX_ROWS)).split(_FLEX_ROWS, 1)
-    with torch._dynamo.config.patch(recompile_limit=64):  # lengths, times the inputs that take a gradient
+    with torch.compiler.config.patch(recompile_limit=64):  # lengths, times the inputs that take a gradient
         parts = [read(chunk.contiguous(), bias, *context, cap, _tiles(q)) for chunk in chunks]
     out, log_sum = (torch.cat(part, 1)[:, :rows] for part in zip(*parts, strict=True))
     weights = torch.cat([log_sum[..., None], logits], -1).softmax(-1).to(v.dtype)

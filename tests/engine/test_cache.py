@@ -75,14 +75,18 @@ def test_a_fork_copies_no_page_and_a_dropped_one_gives_its_pages_back(make_pair,
 
 
 def test_memory_returns_when_the_output_is_dropped(pair, device):
-    gc.disable()  # by reference counting alone
-    try:
+    def pages_of_a_dropped_output():
         output = pair[0].generate(
             random_ids(300, device=device), max_new_tokens=3, return_dict_in_generate=True
         )
-        page = weakref.ref(output.cache.batch.pool.layers[0].keys)
-        del output
-        assert page() is None
+        return weakref.ref(output.cache.batch.pool.layers[0].keys)
+
+    pages = pages_of_a_dropped_output()
+    gc.collect()  # compiling leaves cycles
+    assert pages() is None
+    gc.disable()  # and from then on by reference counting alone
+    try:
+        assert pages_of_a_dropped_output()() is None
     finally:
         gc.enable()
 
