@@ -42,6 +42,20 @@ def cuda(session):
         session.run("pytest", "tests/cuda", "-n2", "--dist=worksteal", *session.posargs, env=env)
 
 
+def build_llama_cpp(session):
+    """For this very CPU, in an environment of its own. The benchmark reads this release's saved state."""
+    peer = Path(session.cache_dir).absolute() / "llama-cpp"
+    session.run("python", "-m", "venv", peer)
+    (settings := peer / "settings.cmake").write_text("set(LLAMA_BUILD_COMMON OFF)\n")
+    cmake = f"-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF -DCMAKE_PROJECT_llama.cpp_INCLUDE={settings}"
+    packages = "llama-cpp-python==0.3.38", "gguf", "huggingface_hub", "safetensors", "ml_dtypes"
+    options = "--quiet", "--no-cache-dir", "--no-binary=llama-cpp-python"
+    session.run(
+        peer / "bin" / "pip", "install", *options, *packages, env={"CMAKE_ARGS": cmake}, external=True
+    )
+    return peer / "bin" / "python"
+
+
 @nox.session
 def bench(session):
     """Writes .benchmarks/results.json and .benchmarks/decode.png. Arguments go to pytest."""
@@ -52,7 +66,10 @@ def bench(session):
         session.run(peer / "bin" / "pip", "install", "--quiet", package, external=True)
     results = Path(".benchmarks/results.json")
     results.parent.mkdir(exist_ok=True)
-    environment = {"KVPRESS_PYTHON": str(peer.absolute() / "bin" / "python")}
+    environment = {
+        "KVPRESS_PYTHON": str(peer.absolute() / "bin" / "python"),
+        "LLAMA_CPP_PYTHON": str(build_llama_cpp(session)),
+    }
     session.run(
         "pytest",
         "bench",

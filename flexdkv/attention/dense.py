@@ -18,6 +18,7 @@ _FASTEST_FIRST = [
     SDPBackend.MATH,
 ]
 _LONG_PROMPT = 8192  # cuDNN builds a plan for each new length, which a shorter prompt does not repay
+_LONG_CPU_PROMPT = 2048  # oneDNN builds code for each new size of product, which a shorter one does not repay
 _QUERY_CHUNK = 256  # bounds the scores held at once; but oneDNN keeps generated code for each size of product
 
 
@@ -44,7 +45,7 @@ def causal_attention(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tenso
     # fall back to one whose memory grows with the square of the length.
     before_ampere = card is not None and card.capability < (8, 0)
     unfused = slides or scoring.softcap is not None or (before_ampere and q.dtype == torch.bfloat16)
-    if unfused or _products_are_faster(q, k):
+    if unfused or (q.shape[2] >= _LONG_CPU_PROMPT and _products_are_faster(q, k)):
         return blocked_attention(q, k, v, scoring)
     if before_ampere or (card is not None and q.dtype == torch.float32):
         k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from flexdkv.cache.allocator import NO_PAGE
@@ -47,18 +48,29 @@ def write_tokens(
     """Append the tokens of k, v [B or 1, heads, T, D] that `keep` [rows, T] marks to rows that have claimed pages."""
     row, column, source = _placement(keep, lengths)
     listed = table[row, column] != NO_PAGE  # a sliding layer has no page for the oldest
-    for start in range(0, int(listed.sum()), _CHUNK_PAGES):
-        rows, columns, tokens = (x[listed][start : start + _CHUNK_PAGES] for x in (row, column, source))
-        pages, own, tokens = (pool.index(layer, x) for x in (table[rows, columns], rows[:, None], tokens))
-        picked = own // pool.heads % len(k), own % pool.heads, tokens
-        encoded = pool.format.encode(k[picked], v[picked], constants[own[:, 0]])
-        # A row's first page may hold earlier tokens.
-        earlier = np.nonzero(columns[:, None] * PAGE + np.arange(PAGE) < lengths[rows, None])
-        page, slot = (pool.index(layer, x) for x in earlier)
+    row, column, source = row[listed], column[listed], source[listed]
+    # Token-major is how projections lay them out, so these are usually views.
+    flat_k, flat_v = (x.transpose(1, 2).reshape(-1, x.shape[3]) for x in (k, v))
+    source = (source + (row // pool.heads % len(k) * k.shape[2])[:, None]) * pool.heads + (row % pool.heads)[
+        :, None
+    ]
+    earlier = (
+        column[:, None] * PAGE + np.arange(PAGE) < lengths[row, None]
+    )  # tokens that a page holds already
+    for start in range(0, len(row), _CHUNK_PAGES):
+        part = slice(start, start + _CHUNK_PAGES)
+        pages, rows, tokens = (
+            pool.index(layer, x[part]) for x in (table[row, column].astype(np.int64), row, source)
+        )
+        new_k, new_v = (
+            x.index_select(0, tokens.view(-1)).view(len(pages), PAGE, -1) for x in (flat_k, flat_v)
+        )
+        encoded = pool.format.encode(new_k, new_v, constants.index_select(0, rows))
         for stored, new in zip(pool.layers[layer].tensors(), encoded.tensors(), strict=True):
-            if len(page):
+            if earlier[part].any():
+                page, slot = (pool.index(layer, x) for x in earlier[part].nonzero())
                 new[page, slot] = stored[pages[page], slot]
-            stored[pages] = new
+            _copy_pages(stored, pages, new)
 
 
 def evict(pool: Pool, sequence: Sequence, length: int, keep: Mapping[int, np.ndarray]) -> Sequence:
@@ -89,6 +101,14 @@ def evict(pool: Pool, sequence: Sequence, length: int, keep: Mapping[int, np.nda
         dropped[layer] = length - stays.sum(1)
         evicted[layer, :, : -(-length // 8)] = np.packbits(~stays, axis=-1)
     return replace(sequence, table=table, dropped=dropped, evicted=evicted)
+
+
+def _copy_pages(stored: Tensor, pages: Tensor, new: Tensor) -> None:
+    """`stored[pages] = new`, in the widest words, which is many times faster on a CPU."""
+    if not stored.is_contiguous():  # keys, with their slots innermost
+        stored, new = stored.mT, new.mT
+    stored, new = (x.reshape(len(x), -1).view(torch.int64) for x in (stored, new.contiguous()))
+    stored.index_copy_(0, pages, new)
 
 
 def _placement(keep: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -5,6 +5,7 @@ away: the keys' scale moves into the query, their centre shifts a query's logits
 and the values' scale and centre apply to the output.
 """
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -51,6 +52,8 @@ class Format:
 
         A masked value still enters a product with zero, so it must be finite. Its key carries the fault instead.
         """
+        if v.is_cpu and not torch.compiler.is_dynamo_compiling() and math.isfinite(v.sum()):
+            return self._encode(k, v, constants)  # one pass, where the general way takes four
         is_finite = v.abs() < torch.inf
         return self._encode(k.where(is_finite, torch.nan), v.where(is_finite, 0), constants)
 

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,7 @@ from flexdkv.methods.seams import Codec, Encoder, LayerPrompt, Selector, Strip
 
 CHUNK_TOKENS = 16384  # over the whole batch
 _LEAST_CHUNK = 128
+_SHORT_PROMPT = 2048  # tokens over the whole batch, whose dense keys and values can all be held at once
 
 
 class DensePass:
@@ -86,6 +88,9 @@ class Prefill(DensePass):
             self.real.cumsum(1) - 1
         ).int()  # [B, n]: each token's place among the turn's real ones
         self._survivors: Tensor | None = None  # [B, n]: the prompt's columns still in the pass
+        self._writes: list[Callable[[], None]] = []
+        # Between layers, whose weights empty the CPU's caches, the same small steps take several times as long.
+        self._writes_at_the_end = not batch.columns and real.size <= _SHORT_PROMPT
 
     def run_layer(
         self, layer: Any, forward: Callable[..., Tensor], hidden: Tensor, kwargs: dict[str, Any]
@@ -116,13 +121,20 @@ class Prefill(DensePass):
         for sequence, prompt in prompts.items():
             keep[sequence][:, self.columns[sequence]] = self._select(sequence, prompt)
         if not self.writer.batch.columns:
-            self.writer.add_layer(
-                layer, [self._fit(index, prompt, keep[index]) for index, prompt in prompts.items()], k
-            )
-        self.writer.write(layer, k, v, keep.numpy(), self._offsets.numpy())
+            constants = [self._fit(index, prompt, keep[index]) for index, prompt in prompts.items()]
+            self._writes.append(partial(self.writer.add_layer, layer, constants, k))
+        self._writes.append(partial(self.writer.write, layer, k, v, keep.numpy(), self._offsets.numpy()))
+        if not self._writes_at_the_end:
+            self._write()
+
+    @torch.no_grad()
+    def _write(self) -> None:
+        while self._writes:
+            self._writes.pop(0)()
 
     def finish(self) -> Batch:
         """The new batch, with the archives that a codec that spans layers has only now."""
+        self._write()
         return self.writer.finish([encoder.finish() for encoder in self._encoders])
 
     def _select(self, sequence: int, prompt: LayerPrompt) -> Tensor:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask
@@ -88,10 +89,12 @@ class Pattern:
     def token_bins(self, context: int) -> Tensor:
         """The bin of each of `context` tokens; those that always stay get `bins`, one past the last."""
         _check_context(context)
-        position = torch.arange(context)
+        position = np.arange(context)  # numpy is several times faster on a short prompt, once for each layer
         beyond_recent = context - 1 - position - self.recent
         protected = (position < self.sink) | (beyond_recent < 0)
-        return (beyond_recent // self.block).clamp(max=self.bins).masked_fill(protected, self.bins)
+        return torch.from_numpy(
+            np.where(protected, self.bins, np.minimum(beyond_recent // self.block, self.bins))
+        )
 
     def kept_tokens(self, context: int) -> Tensor:
         """Tokens stored per head, [layers, KV heads]. A sliding layer stores its window, whatever its bits."""

@@ -208,9 +208,9 @@ def bfloat16_products(monkeypatch):
 @pytest.mark.parametrize("window", [None, 300])
 def test_bfloat16_prefill_keeps_its_precision_under_large_logits(bfloat16_products, window):
     torch.manual_seed(0)
-    q, (k, v) = torch.randn(1, 6, 1100, WIDTH).bfloat16(), torch.randn(2, 1, 2, 1100, WIDTH).bfloat16()
+    q, (k, v) = torch.randn(1, 6, 2100, WIDTH).bfloat16(), torch.randn(2, 1, 2, 2100, WIDTH).bfloat16()
     q[..., 0] = k[..., 0] = 20  # logits near 100, where bfloat16 has steps of 0.5
-    allowed = torch.ones(2, 1100, 1100, dtype=torch.bool).tril().triu(1 - (window or 1100))
+    allowed = torch.ones(2, 2100, 2100, dtype=torch.bool).tril().triu(1 - (window or 2100))
     expected = dense_attention(q[0], k[0], v[0], allowed, 0.25)
     error = causal_attention(q, k, v, Scoring(0.25, None, window))[0] - expected
     assert error.norm() < 0.005 * expected.norm()

@@ -122,7 +122,7 @@ def test_each_layer_is_packed_before_the_next_runs(make_pair, device, monkeypatc
     monkeypatch.setattr(settings, "new_pool", lambda new=settings.new_pool: pools.append(new()) or pools[-1])
     for layer in model.model.layers:
         layer.mlp.register_forward_pre_hook(lambda *_: packed.append(len(pools[0].layers)))
-    model(random_ids(300, device=device))
+    model(random_ids(2100, device=device))
     assert packed == [1, 2]
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -60,6 +61,7 @@ def graphs(device, monkeypatch):
         capture = capture_on_tape
         monkeypatch.setattr(Settings, "compiles", lambda *_: False)
         monkeypatch.setattr(cuda_graphs, "on_gpu", lambda settings, _: settings.compile)
+        monkeypatch.setattr("flexdkv.cache.quantize.math", SimpleNamespace(isfinite=lambda _: False))
         # The kernels' arithmetic, uncompiled: unlike attention by rows, it has no shape that depends on the data.
         monkeypatch.setattr(paged, "attention_by_rows", paged._attention_by_kernels)
 
