@@ -37,7 +37,7 @@ def time_prompt(benchmark, shape, method, length):
 
 @pytest.mark.parametrize("method", ["stock", "distance-kv"])
 @pytest.mark.parametrize(
-    ("shape", "length"), [(shape, n) for shape, own in LENGTHS.items() for n in (own[1], own[-1])]
+    ("shape", "length"), [(shape, n) for shape, own in LENGTHS.items() for n in (*own[:2], own[-1])]
 )
 def test_prefill(benchmark, shape, length, method):
     time_prompt(benchmark, shape, method, length)
