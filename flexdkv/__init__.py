@@ -4,9 +4,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from flexdkv.api import patch
     from flexdkv.hf.cache import PackedCache
-    from flexdkv.hf.patching import patch, prefill, unpatch
-    from flexdkv.learning import learn
+    from flexdkv.hf.patching import prefill, unpatch
+    from flexdkv.learning import calibrate, learn
     from flexdkv.methods.depth import FreqDepthKV
     from flexdkv.methods.residual import ResidualKV
     from flexdkv.methods.seams import Codec, KeepAll, Selector
@@ -22,6 +23,7 @@ __all__ = [
     "ResidualKV",
     "Selector",
     "StructKV",
+    "calibrate",
     "learn",
     "patch",
     "prefill",
@@ -38,8 +40,9 @@ _HOMES = {
     "StructKV": "flexdkv.methods.struct",
     "PackedCache": "flexdkv.hf.cache",
     "Pattern": "flexdkv.pattern",
+    "calibrate": "flexdkv.learning",
     "learn": "flexdkv.learning",
-    "patch": "flexdkv.hf.patching",
+    "patch": "flexdkv.api",
     "prefill": "flexdkv.hf.patching",
     "unpatch": "flexdkv.hf.patching",
 }

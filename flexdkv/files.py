@@ -44,7 +44,7 @@ def replacing(path: PathLike, kind: str) -> Iterator[Path]:
     _remove_abandoned(path.parent, prefix)
     try:
         # A folder, because safetensors puts a temporary file of its own beside the one that it is given.
-        with tempfile.TemporaryDirectory(prefix=prefix, dir=path.parent) as folder, _locked(folder):
+        with tempfile.TemporaryDirectory(prefix=prefix, dir=path.parent) as folder, locked(folder):
             scratch = Path(folder, path.name)
             scratch.touch()
             yield scratch
@@ -157,7 +157,7 @@ def read_text(path: PathLike) -> str:
 
 
 @contextmanager
-def _locked(folder: PathLike) -> Iterator[bool]:
+def locked(folder: PathLike, *, wait: bool = False) -> Iterator[bool]:
     """Try for a lock that ends with this process, however it dies. Yields False if another holds it."""
     with ExitStack() as held:
         free = True
@@ -165,7 +165,7 @@ def _locked(folder: PathLike) -> Iterator[bool]:
             if sys.platform != "win32":  # where a file that is being written cannot be removed anyway
                 descriptor = os.open(folder, os.O_RDONLY)
                 held.callback(os.close, descriptor)
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
         except OSError as error:  # some file systems have no locks
             free = not isinstance(error, BlockingIOError)
         yield free
@@ -178,7 +178,7 @@ def _remove_abandoned(folder: Path, prefix: str) -> None:
             old = time.time() - scratch.stat().st_mtime > _ABANDONED_SECONDS
             # A save locks its folder before it puts a file there.
             if old or (scratch.name.startswith(prefix) and any(scratch.iterdir())):
-                with _locked(scratch) as free:
+                with locked(scratch) as free:
                     if free:
                         shutil.rmtree(scratch)
 

@@ -15,6 +15,22 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _never_the_users_cache_folder(tmp_path_factory):
+    """For fixtures that outlive a test."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FLEXDKV_CACHE", str(tmp_path_factory.mktemp("stored")))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def cache_folder(tmp_path_factory, monkeypatch):
+    """Each test has its own, since tiny models of one seed are one model."""
+    folder = tmp_path_factory.mktemp("stored")
+    monkeypatch.setenv("FLEXDKV_CACHE", str(folder))
+    return folder
+
+
 @pytest.fixture(scope="session")
 def device():
     """Where the property tests run; the GPU job sets FLEXDKV_TEST_DEVICE=cuda."""

@@ -181,6 +181,8 @@ def test_a_fitted_codec(run, ask, folder, tmp_path):
         (b"word " * 2000, [], r"2,0\d\d tokens, but the model's window is 1,024"),
         (b"x" * 200_000, [], "200,000 bytes"),
         (b"text", ["--keep", 0.001], "too small"),
+        (b"text", ["--budget", "1kB"], "the smallest that can be met"),
+        (b"text", ["--budget", "much"], "budget must be"),
         (b"text", ["--method", "[bold]"], r"no method is called \[bold\]"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -244,3 +246,15 @@ def test_a_model_of_another_kind_gets_one_line(run, tokenizer, tmp_path):
 
 def test_version(run):
     assert run("--version")[1].startswith("flexdkv 0.")
+
+
+def test_a_model_without_a_pattern_is_calibrated_and_its_budget_keys_a_kept_cache(ask, tmp_path):
+    status, _, err = ask("Who?", "--budget", "16%", "--cache", tmp_path / "cache", pattern=None)
+    assert status == 0
+    assert "In its calibration" in err
+    assert int(re.search(r"packed [\d.]+ MB \((\d+)%\)", err)[1]) in (15, 16)
+    assert "Read the cache" in ask("Who?", "--budget", 0.16, "--cache", tmp_path / "cache", pattern=None)[2]
+    assert (
+        "replacing"
+        in ask("Who?", "--budget", 0.16, "--pin", 9, "--cache", tmp_path / "cache", pattern=None)[2]
+    )

@@ -15,7 +15,7 @@ from flexdkv import identity
 from flexdkv.hf.support import inspect_model
 from flexdkv.identity import descends_from, digest, landmarks, model_identity
 from flexdkv.methods.rotation import Rotation
-from flexdkv.pattern.sources import pattern_for
+from flexdkv.pattern.sources import shipped_for
 
 
 def of(model, **options):
@@ -164,8 +164,7 @@ def test_a_shipped_pattern_follows_the_weights_and_not_the_name():
         lambda: quantize_(model, Int8WeightOnlyConfig()) or model,
     ]
     for change in changes:
-        assert pattern_for(None, change(), architecture).info["model"] == name
+        assert shipped_for(change(), architecture).info["model"] == name
     impostor = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(name))
     impostor.name_or_path = "vs-SmolLM2-135M-Instruct/"
-    with pytest.raises(ValueError, match="no pattern ships"):
-        pattern_for(None, impostor, architecture)
+    assert shipped_for(impostor, architecture) is None

@@ -35,8 +35,13 @@ def ask(
         str, Option(help="Or struct-kv, residual-kv, freq-depth-kv, distance-kv-int8, ...")
     ] = "distance-kv",
     pattern: Annotated[
-        str | None, Option(help="A pattern's file or Hub name. Default: the shipped one.")
+        str | None, Option(help="A pattern's file or Hub name. Default: shipped, learned or calibrated.")
     ] = None,
+    budget: Annotated[
+        str | None,
+        Option(help="A share of the dense cache's bytes such as 0.125, a size such as 2GB, or auto."),
+    ] = None,
+    pin: Annotated[int | None, Option(min=0, help="How many first tokens are never evicted.")] = None,
     keep: Annotated[
         float | None, Option(help="The share of the cache that stays. Default: the method's.")
     ] = None,
@@ -63,21 +68,26 @@ def ask(
         from flexdkv.files import check_writable
         from flexdkv.hf.patching import settings_of
         from flexdkv.hf.routing import find_decoder
+        from flexdkv.methods.allowance import Budget
 
         if cache is not None:
             check_writable(cache, "cache", overwrite=True)
-        arguments = _patch_arguments(method, pattern, codec)
+        if budget is not None:
+            Budget.parse(budget)  # refuses a malformed one before the weights load
+        arguments = _patch_arguments(method, pattern, codec) | {"budget": budget, "keep": keep, "pin": pin}
         conversation = _open(file, model)
         for question in questions or ():
             conversation.prompt(question)  # refuses one that does not fit
         if compile is None:
             answers = len(questions or ()) * max_new_tokens  # none for a chat, which may go on for long
             compile = not (len(conversation.context) <= _TINY_TEXT and 0 < answers <= _TINY_ANSWERS)
-        loaded = patch(load_model(model, dtype, device)[0], **arguments, keep=keep, compile=compile)
+        weights, tokenizer = load_model(model, dtype, device)
+        loaded = patch(weights, **arguments, tokenizer=tokenizer, compile=compile)
 
     decoder = find_decoder(loaded)
     settings, reading = settings_of(loaded), f"Reading {len(conversation.context):,} tokens"
     if not settings.selector.needs_question:
+        _plan(settings.selector, conversation.context)
         with _layer_progress(decoder, reading):
             _read(
                 conversation, loaded, cache, (settings.selector.identity(), settings.codec, settings.format)
@@ -135,6 +145,19 @@ def _open(file: Path, model: str) -> Any:
             f"{file} has {len(conversation.context):,} tokens, but the model's window is {window:,}"
         )
     return conversation
+
+
+def _plan(selector: Any, context: list[int]) -> None:
+    """Calibrate now if need be, before the reading's own progress bar, and say what was chosen."""
+    import torch
+
+    from flexdkv.methods.budget import Budgeted
+    from flexdkv.methods.seams import Prompt
+
+    if isinstance(selector, Budgeted):
+        selector.plan([Prompt(len(context), torch.tensor(context))], lambda visit, layers: None)
+        for line in selector.said.values():  # the commands show no logs
+            say(line)
 
 
 def _read(conversation: Any, model: Any, path: Path | None, settings: object) -> None:

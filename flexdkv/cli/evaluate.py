@@ -14,8 +14,8 @@ from flexdkv.cli.models import DeviceOption, Dtype, DtypeOption, load_model
 T = TypeVar("T")
 
 _TASKS = (
-    "needles, needles-turn-2, kl, ruler, ruler-offline, longbench, scbench, one task as in ruler:vt, "
-    "NAME=PATH for local text or data, or your own .jsonl file. Default: needles,kl."
+    "needles, needles-turn-2, kl, questions=FILE, worth=FILE, ruler, ruler-offline, longbench, scbench, "
+    "one task as in ruler:vt, NAME=PATH for local text or data, or your own .jsonl file. Default: needles,kl."
 )
 _METHODS = (
     "distance-kv, streaming-llm, duo-attention, moa, kvzip-ci, baselines, ablations, struct-kv, "
@@ -28,7 +28,13 @@ def evaluate(
     model: Annotated[str, typer.Argument(help="A Hub name or a folder.")],
     task: Annotated[list[str] | None, Option(help=_TASKS)] = None,
     method: Annotated[list[str] | None, Option(help=_METHODS)] = None,
-    pattern: Annotated[str | None, Option(help="The Distance-KV pattern. Default: the shipped one.")] = None,
+    pattern: Annotated[
+        str | None,
+        Option(help="The Distance-KV pattern. Default: the shipped one, a learned one or a calibration."),
+    ] = None,
+    budget: Annotated[
+        list[str] | None, Option(help="Budgets for Distance-KV, as in patch: 0.125, 2GB or auto.")
+    ] = None,
     keep: Annotated[
         list[str] | None, Option(help="Shares of each context's bytes that stay. Default: the pattern's own.")
     ] = None,
@@ -57,6 +63,7 @@ def evaluate(
     chosen = {
         "tasks": _listed(task, str, "--task"),
         "methods": _listed(method, str, "--method"),
+        "budget": _listed(budget, str, "--budget"),
         "keep": _listed(keep, float, "--keep"),
         "lengths": _listed(length, int, "--length"),
         "samples": _listed(samples, int, "--samples"),

@@ -9,28 +9,36 @@ from flexdkv.cache.batch import Batch
 from flexdkv.cache.pages import PAGE
 from flexdkv.cache.paging import evict
 from flexdkv.cache.sequence import Sequence
-from flexdkv.methods.seams import BLOCK, Codec, Selector, Strip, extend
+from flexdkv.methods.seams import BLOCK, Codec, Held, Selector, Strip, extend
 
 _MARGIN = 16  # a sequence is ranked again once it has grown by this fraction of what it stores, or by a page
 
 
-def rank_again(batch: Batch, selector: Selector, *, is_turn: bool) -> tuple[Batch, bool]:
+def held_by(batch: Batch, coming: np.ndarray, *, is_turn: bool) -> list[Held]:
+    """Each sequence before a pass whose real tokens `coming` [B, T] marks."""
+    frozen = batch.lengths_at(batch.boundaries[0 if is_turn else -1].column)
+    own = zip(batch.sequences, batch.lengths.tolist(), frozen.tolist(), coming.sum(1).tolist(), strict=True)
+    return [Held(batch.pool.format.name, *fields, is_turn) for fields in own]
+
+
+def rank_again(batch: Batch, selector: Selector, coming: np.ndarray, *, is_turn: bool) -> tuple[Batch, bool]:
     """Evict by each token's distance from the present end.
 
     The document is never touched. Before a turn, all that follows it is ranked; within an answer, only the answer.
     """
     if (newest := selector.newest_kept()) is None:
         return batch, False
-    frozen = batch.lengths_at(batch.boundaries[0 if is_turn else -1].column)
     pruned = [layer for layer, window in enumerate(batch.pool.windows) if window is None]
     sequences, changed = list(batch.sequences), False
-    for index, (sequence, length) in enumerate(zip(batch.sequences, batch.lengths.tolist(), strict=True)):
+    for index, held in enumerate(held_by(batch, coming, is_turn=is_turn)):
+        sequence, length = held.sequence, held.length
         answer, whole = sequence.reviewed
-        grown = length - max(whole if is_turn else answer, frozen[index])
-        if grown < PAGE or grown * _MARGIN < length - sequence.dropped[pruned].mean():
+        grown = length - max(whole if is_turn else answer, held.frozen)
+        is_due = grown >= PAGE and grown * _MARGIN >= length - sequence.dropped[pruned].mean()
+        if not (is_due or selector.overflows(held)):
             continue
-        stays = np.arange(length) < frozen[index]
-        keep = {layer: selector.keep_stored(layer, length).numpy() | stays for layer in pruned}
+        stays, own = np.arange(length) < held.frozen, selector.for_stored(held)
+        keep = {layer: own.keep_stored(layer, length).numpy() | stays for layer in pruned}
         ranked = evict(batch.pool, sequence, length, keep)
         changed |= bool((ranked.dropped != sequence.dropped).any())
         sequences[index] = replace(ranked, reviewed=(length, length if is_turn else whole))

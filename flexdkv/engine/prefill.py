@@ -16,6 +16,7 @@ from flexdkv.cache.batch import Batch
 from flexdkv.cache.turn import TurnWriter
 from flexdkv.engine.archives import DecodedArchives
 from flexdkv.engine.chunking import StopPass, run_in_chunks
+from flexdkv.engine.eviction import held_by
 from flexdkv.engine.extend import attend_to_pages
 from flexdkv.engine.settings import Settings
 from flexdkv.engine.tokens import Decoder, Tokens, along_tokens
@@ -187,7 +188,8 @@ class LaterTurn(Prefill):
         decoder: Decoder,
         chunk: int | None,
     ) -> None:
-        super().__init__(settings, batch, tokens.real, [settings.selector] * len(tokens.real), decoder, chunk)
+        selectors = [settings.selector.for_turn(held) for held in held_by(batch, tokens.real, is_turn=True)]
+        super().__init__(settings, batch, tokens.real, selectors, decoder, chunk)
         self.positions = tokens.positions(batch.lengths)
         self._archives = DecodedArchives(settings, codec, batch, picking=False)
 

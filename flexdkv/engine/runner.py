@@ -21,7 +21,7 @@ from flexdkv.engine.prefill import LaterTurn, Prefill, preview
 from flexdkv.engine.replay import Recordings
 from flexdkv.engine.settings import Settings
 from flexdkv.engine.tokens import Decoder, Tokens
-from flexdkv.methods.seams import Codec
+from flexdkv.methods.seams import Codec, Prompt
 
 _MOST_TOKENS_RESERVED = 1024  # for an answer, since `max_new_tokens` is often far more than it takes
 
@@ -41,6 +41,7 @@ class Cache(Protocol):
     batch: Batch | None  # assigning this commits a change
     origin: Origin | None
     request: Request | None
+    pin: int | None  # for the first turn
 
 
 class Runner:
@@ -68,7 +69,7 @@ class Runner:
         if codec is not None:
             batch, has_evicted = code_aged_tokens(cache.batch, codec)
         else:
-            batch, has_evicted = rank_again(cache.batch, self.settings.selector, is_turn=is_turn)
+            batch, has_evicted = rank_again(cache.batch, self.settings.selector, tokens.real, is_turn=is_turn)
 
         if is_turn and self.settings.selector.prunes_turn(tokens.length):
             turn = LaterTurn(
@@ -119,11 +120,16 @@ class Runner:
         settings, request, size = self.settings, cache.request, len(tokens.real)
         is_private = request is not None and request.is_private
         positions = tokens.positions(np.zeros(size, np.int64))
-        selectors = settings.selector.for_prompts(
-            tokens.real.sum(1).tolist(),
+        ids = tokens.inputs.cpu() if tokens.inputs.ndim == 2 else None
+        storage, selectors = settings.selector.plan(
+            [
+                Prompt(int(real.sum()), None if ids is None else ids[index][real], cache.pin)
+                for index, real in enumerate(tokens.real)
+            ],
             lambda visit, layers: preview(decoder, tokens, positions, visit, layers),
         )
-        batch = self._empty_batch(size, reused=is_private and cuda_graphs.on_gpu(settings, tokens))
+        settings = settings.storing(storage)
+        batch = self._empty_batch(settings, size, reused=is_private and cuda_graphs.on_gpu(settings, tokens))
         self._set_spare_pages(batch.pool, request, size * (request.copies if request else 1))
         turn = Prefill(settings, batch, tokens.real, selectors, decoder, request.chunk if request else None)
         output = decoder.run(tokens.inputs, tokens.position_ids, positions, turn.run_layer)
@@ -131,14 +137,15 @@ class Runner:
         cache.batch = turn.finish()
         return output
 
-    def _empty_batch(self, size: int, *, reused: bool) -> Batch:
+    def _empty_batch(self, settings: Settings, size: int, *, reused: bool) -> Batch:
         """A pool that a caller can see is its cache's own, so that `nbytes` is that cache's alone."""
-        pool = self.settings.new_pool()
+        pool = settings.new_pool()
         with self._last_pool_lock:
             if reused:
-                if self._last_pool is None or not self._last_pool.allocator.is_idle:
-                    self._last_pool, pool.is_reused = pool, True
-                pool = self._last_pool
+                last = self._last_pool
+                if last is None or last.format != pool.format or not last.allocator.is_idle:
+                    last, pool.is_reused = pool, True
+                pool = self._last_pool = last
             return empty_batch(pool, size)
 
     @staticmethod

@@ -1,12 +1,12 @@
 """What `patch` settled for one model."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import torch
 
 from flexdkv.cache.origin import Origin
 from flexdkv.cache.pool import Pool
-from flexdkv.cache.quantize import Format
+from flexdkv.cache.quantize import FORMATS, Format
 from flexdkv.engine.compile import can_compile
 from flexdkv.engine.statistics import Sample
 from flexdkv.methods.integers import Int4
@@ -24,6 +24,7 @@ class Settings:
     softcap: float | None
     compile: bool
     whole_layers: bool  # False where a layer cannot be traced; then only its attention is compiled
+    choices: dict[str, Sample | None] = field(default_factory=dict)  # formats that the selector chooses among
 
     @property
     def reads_selectively(self) -> bool:
@@ -32,6 +33,13 @@ class Settings:
 
     def compiles(self, device: torch.device, dtype: torch.dtype) -> bool:
         return self.compile and can_compile(device, dtype)
+
+    def storing(self, name: str | None) -> "Settings":
+        """For a cache in this page format, if the selector may choose it."""
+        if name is None or name not in self.choices:
+            return self
+        origin = replace(self.origin, storage=name)
+        return replace(self, origin=origin, format=FORMATS[name], sample=self.choices[name])
 
     def new_pool(self) -> Pool:
         return Pool(self.format, len(self.origin.heads), self.origin.architecture.windows)

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import kl_div
+from torch.nn.functional import cross_entropy, kl_div
 
 from flexdkv.evaluation.probes import Probe
 from flexdkv.hf.cache import PackedCache
@@ -23,11 +23,27 @@ def forced_logits(model: Any, cache: PackedCache, prompt: list[int], target: lis
 
 
 def divergences(model: Any, cache: PackedCache, probe: Probe, dense_logits: Tensor) -> list[float]:
-    dense = dense_logits.float().log_softmax(-1)
+    return [_kl(logits, dense_logits) for logits in forced_logits(model, cache, probe.prompt, probe.target)]
+
+
+def worths(model: Any, cache: PackedCache, probe: Probe, references: Tensor) -> list[list[float]]:
+    """The target's summed loss under each sequence and both `references` (dense, no context), and the KL."""
+
+    def loss(logits: Tensor) -> float:
+        return float(
+            cross_entropy(logits.float(), torch.tensor(probe.target).to(logits.device), reduction="sum")
+        )
+
     return [
-        float(kl_div(logits.float().log_softmax(-1), dense, reduction="batchmean", log_target=True))
+        [loss(logits), *map(loss, references), _kl(logits, references[0])]
         for logits in forced_logits(model, cache, probe.prompt, probe.target)
     ]
+
+
+def bare_logits(model: Any, probe: Probe) -> Tensor:
+    """The predictions for the target with no context."""
+    ids = torch.tensor([probe.bare + probe.target[:-1]], device=input_device(model))
+    return model(ids, use_cache=False, logits_to_keep=len(probe.target)).logits[0]
 
 
 def exact_matches(model: Any, cache: PackedCache, probe: Probe, begun: list[int]) -> list[float]:
@@ -62,6 +78,11 @@ def generated_texts(
         tokenizer.decode(answer[:length], skip_special_tokens=True)
         for answer, length in zip(answers, lengths, strict=True)
     ]
+
+
+def _kl(logits: Tensor, dense_logits: Tensor) -> float:
+    own, dense = (x.float().log_softmax(-1) for x in (logits, dense_logits))
+    return float(kl_div(own, dense, reduction="batchmean", log_target=True))
 
 
 def _batch(model: Any, cache: PackedCache, ids: list[int]) -> Tensor:

@@ -11,7 +11,7 @@ from flexdkv.evaluation import plots, tables
 from flexdkv.evaluation.journal import Journal
 from flexdkv.evaluation.methods import DISTANCE_KV, Bench, Variant, variants_of
 from flexdkv.evaluation.probes import Task
-from flexdkv.evaluation.results import Outcome, Result, suite_means, task_results
+from flexdkv.evaluation.results import Result, outcomes_of, suite_means, task_results
 from flexdkv.evaluation.runner import Protocol, Runner
 from flexdkv.evaluation.tasks import Request, load_tasks
 from flexdkv.files import PathLike, check_ours, replacing, write_picture
@@ -32,6 +32,7 @@ def evaluate(
     tasks: Sequence[str] = ("needles", "kl"),
     methods: Sequence[str] = (DISTANCE_KV, "streaming-llm"),
     pattern: Pattern | PathLike | None = None,
+    budget: Sequence[float | str] = (),
     keep: Sequence[float] = (),
     lengths: Sequence[int] = (),
     samples: Sequence[int] = (),
@@ -54,7 +55,7 @@ def evaluate(
     journal = Journal(folder, team.rank)
     try:
         bench = Bench(unpatch(model), tokenizer, pattern, max(lengths), folder, progress)
-        variants = variants_of(methods, keep, bench)
+        variants = variants_of(methods, keep, bench, budget)
         results = _measure(Runner(bench, variants, journal, protocol), loaded, team, progress)
     finally:
         unpatch(model)
@@ -88,13 +89,16 @@ def _measure(runner: Runner, tasks: Sequence[Task], team: Team, progress: Progre
     for done, (number, index) in enumerate(mine):
         progress("Contexts", done, len(mine))
         probes = tasks[number].cases[index]()
-        outcomes[number, index] = list(map(Outcome.of, probes, runner.run(probes)))
+        outcomes[number, index] = [
+            one for pair in zip(probes, runner.run(probes), strict=True) for one in outcomes_of(*pair)
+        ]
     for part in team.gather(outcomes):
         outcomes |= part
     results = []
     for number, task in enumerate(tasks):
         in_order = [outcome for index in range(len(task.cases)) for outcome in outcomes[number, index]]
-        results += task_results(task, runner.variants, in_order)
+        for part in dict.fromkeys(outcome.part for outcome in in_order):
+            results += task_results(task, runner.variants, [x for x in in_order if x.part == part])
     return results + suite_means(tasks, results)
 
 

@@ -8,10 +8,13 @@ from typing import NamedTuple
 
 from flexdkv.files import check_ours
 
+# A generated answer stays text, and is scored when the report is made. A `worth` probe gives several numbers.
+Value = float | str | list[float]
+
 
 class Entry(NamedTuple):
     kept: float  # share of the dense cache's bytes
-    value: float | str  # a generated answer stays text, and is scored when the report is made
+    value: Value
 
 
 class Journal:
@@ -26,7 +29,12 @@ class Journal:
                 # A line that a kill cut short is measured again.
                 with contextlib.suppress(ValueError, TypeError, OverflowError, RecursionError):
                     key, kept, value = json.loads(line)
-                    self.entries[key] = Entry(float(kept), value if isinstance(value, str) else float(value))
+                    if isinstance(value, list):
+                        loss, dense, bare, kl = map(float, value)
+                        value = [loss, dense, bare, kl]
+                    self.entries[key] = Entry(
+                        float(kept), value if isinstance(value, str | list) else float(value)
+                    )
 
     def add(self, entries: Mapping[str, Entry]) -> None:
         self.entries.update(entries)

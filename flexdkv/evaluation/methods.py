@@ -14,14 +14,18 @@ from flexdkv.files import PathLike
 from flexdkv.hf.support import inspect_model, window_of
 from flexdkv.identity import digest, model_identity, tokenizer_identity
 from flexdkv.learning import learn
+from flexdkv.learning.library import Library
 from flexdkv.learning.recipe import Progress
 from flexdkv.learning.team import Team
+from flexdkv.methods.allowance import Budget
+from flexdkv.methods.budget import OnePattern, Patterns
 from flexdkv.methods.named import NAMED
 from flexdkv.methods.seams import Codec, Selector
 from flexdkv.pattern import Pattern
 from flexdkv.pattern.ablations import ABLATIONS, ablate
 from flexdkv.pattern.baselines import ANY_LENGTH, streaming_llm
-from flexdkv.pattern.sources import pattern_for
+from flexdkv.pattern.rule import check_keep
+from flexdkv.pattern.sources import pattern_for, shipped_for
 
 DENSE, DISTANCE_KV = "dense", "distance-kv"
 _STREAMING_SINK = 4
@@ -63,7 +67,7 @@ class Bench:
 
     model: Any
     tokenizer: Any
-    source: Pattern | PathLike | None  # the Distance-KV pattern; None is the shipped one
+    source: Pattern | PathLike | None  # the Distance-KV pattern; None is the one that `patch` would find
     length: int  # to fit baselines at
     folder: Path  # where fitted baselines are kept
     progress: Progress
@@ -74,18 +78,23 @@ class Bench:
         self.dense = self.windowed(ANY_LENGTH)
 
     @cached_property
-    def pattern(self) -> Pattern:
-        return self.load(self.source)
+    def patterns(self) -> Patterns:
+        found = shipped_for(self.model, self.architecture) if self.source is None else self.load(self.source)
+        return Library(self.model, self.tokenizer) if found is None else OnePattern(found)
 
-    def load(self, source: Pattern | PathLike | None) -> Pattern:
-        return pattern_for(source, self.model, self.architecture)
+    @property
+    def pattern(self) -> Pattern:
+        return self.patterns.near(self.length)
+
+    def load(self, source: Pattern | PathLike) -> Pattern:
+        return pattern_for(source, self.architecture)
 
     def windowed(self, window: int) -> Pattern:
         fields = streaming_llm(self.architecture.layers, self.architecture.kv_heads, window, _STREAMING_SINK)
         return Pattern(**fields, architecture=self.architecture)
 
     def budget(self, keep: float | None, context: int) -> float:
-        return self.pattern.kept_share(context) if keep is None else keep
+        return self.patterns.near(context).kept_share(context) if keep is None else keep
 
     def fitted(self, name: str, fit: Callable[[Path], Pattern]) -> Pattern:
         """What `fit` gives, computed once for this model and length. It is passed a checkpoint's path."""
@@ -114,12 +123,18 @@ def _dense(bench: Bench) -> Method:
 
 
 def _distance_kv(bench: Bench) -> Method:
-    pattern = bench.pattern
-
     def setup(keep: float | None, context: int) -> Pattern:
+        pattern = bench.patterns.near(context)
         return pattern if keep is None else within(pattern, keep, context)
 
-    return Method(setup, takes_budget=pattern.scores is not None)
+    return Method(setup, takes_budget=bench.pattern.scores is not None)
+
+
+def _budgeted(budget: float | str, bench: Bench) -> Method:
+    def setup(keep: float | None, context: int) -> Patched:
+        return Patched({"pattern": bench.patterns.near(context), "budget": budget})
+
+    return Method(setup, "Distance-KV as `patch` runs it; kept counts all storage held", takes_budget=False)
 
 
 def _derived(change: Callable[[Any, int], Setup], note: str, bench: Bench) -> Method:
@@ -188,13 +203,17 @@ METHODS: dict[str, Callable[[Bench], Method]] = {
 GROUPS = {"baselines": ["streaming-llm", "duo-attention", "moa", "kvzip-ci"], "ablations": list(ABLATIONS)}
 
 
-def variants_of(specs: Iterable[str], budgets: Sequence[float], bench: Bench) -> list[Variant]:
-    """Dense, then each method at each budget. `NAME=SOURCE` is a pattern from a file, under any name."""
-    if outside := [keep for keep in budgets if not 0 < keep <= 1]:
-        raise ValueError(
-            f"keep is the share of the cache that stays, above 0 and at most 1, not {outside[0]}"
-        )
-    makers = {DENSE: METHODS[DENSE]}
+def variants_of(
+    specs: Iterable[str], keeps: Sequence[float], bench: Bench, budgets: Sequence[float | str] = ()
+) -> list[Variant]:
+    """Dense, each of `budgets`, then each method at each of `keeps`. `NAME=SOURCE` is a pattern from a file."""
+    specs, parsed = list(specs), [Budget.parse(budget) for budget in budgets]
+    for keep in keeps:
+        check_keep(keep)
+    if not keeps and not budgets and DISTANCE_KV in specs and isinstance(bench.patterns, Library):
+        budgets = ["auto"]  # what `patch(model)` gives
+    keeps = keeps or [budget.amount for budget in parsed if budget.kind == "share"]
+    makers = {DENSE: METHODS[DENSE]} | {f"budget={budget}": partial(_budgeted, budget) for budget in budgets}
     for spec in specs:
         name, _, source = spec.partition("=")
         if source and name in (DENSE, DISTANCE_KV):
@@ -210,5 +229,5 @@ def variants_of(specs: Iterable[str], budgets: Sequence[float], bench: Bench) ->
     return [
         Variant(name, keep, method)
         for name, method in methods.items()
-        for keep in (sorted(set(budgets)) if budgets and method.takes_budget else [None])
+        for keep in (sorted(set(keeps)) if keeps and method.takes_budget else [None])
     ]

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 # Latin, Greek and Cyrillic. Other scripts put no spaces between words, or join particles to them.
 _LETTER = "[a-zA-Z\u00c0-\u00d6\u00d8-\u00f6\u00f8-\u052f\u1e00-\u1fff]"
+_UNSPACED = "[\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff]"
 
 
 def any_found(references: Sequence[str], answer: str) -> float:
@@ -34,8 +35,17 @@ def first_number(references: Sequence[str], answer: str) -> float:
 
 def character_f1(references: Sequence[str], answer: str) -> float:
     """F1 over letters and digits, for languages that put no spaces between words."""
-    given, *wanted = (Counter(filter(str.isalnum, folded(text))) for text in (answer, *references))
-    return max(2 * (given & own).total() / max(1, given.total() + own.total()) for own in wanted)
+    return _best_f1(*(Counter(filter(str.isalnum, folded(text))) for text in (answer, *references)))
+
+
+def word_f1(references: Sequence[str], answer: str) -> float:
+    """SQuAD's F1 over words, without English articles. Each Chinese, Japanese or Thai character is a word."""
+
+    def words(text: str) -> Counter[str]:
+        plain = "".join(x for x in folded(text) if unicodedata.category(x)[0] != "P")
+        return Counter(x for x in re.sub(_UNSPACED, r" \g<0> ", plain).split() if x not in ("a", "an", "the"))
+
+    return _best_f1(*map(words, (answer, *references)))
 
 
 def rouge_lsum(references: Sequence[str], answer: str) -> float:
@@ -61,6 +71,10 @@ def closest_function(candidates: Sequence[str], references: Sequence[str], answe
     words, smoothing = (fenced[1] if fenced else answer).split(), SmoothingFunction().method4
     bleu = {code: sentence_bleu([code.split()], words, smoothing_function=smoothing) for code in candidates}
     return float(bleu[references[0]] == max(bleu.values()) >= 0.8)
+
+
+def _best_f1(given: Counter[str], *wanted: Counter[str]) -> float:
+    return max(2 * (given & own).total() / max(1, given.total() + own.total()) for own in wanted)
 
 
 def _occurs(reference: str, answer: str) -> bool:

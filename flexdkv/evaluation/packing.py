@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from flexdkv.attention.dense import Scoring
@@ -14,7 +15,7 @@ from flexdkv.hf.context import Context
 from flexdkv.hf.patching import settings_of
 from flexdkv.hf.routing import find_decoder
 from flexdkv.methods.distance import ByDistance
-from flexdkv.methods.seams import LayerPrompt, Selector
+from flexdkv.methods.seams import LayerPrompt, Prompt, Selector
 from flexdkv.pattern import Pattern
 
 
@@ -28,21 +29,27 @@ def pack_context(model: nn.Module, context: Context, patterns: Sequence[Pattern]
     return _pack_recorded(model, context, [k for k, _ in context], selectors)  # patterns look at no query
 
 
-def pack_by_method(model: nn.Module, context: Context, queries: Sequence[Tensor]) -> PackedCache:
+def pack_by_method(
+    model: nn.Module, ids: list[int], context: Context, queries: Sequence[Tensor]
+) -> PackedCache:
     """What `prefill` would give, from a recorded context, for a method that does not shorten the prefill."""
 
     def preview(visit: Callable[[int, LayerPrompt], None], layers: int) -> None:
         for layer, (k, v) in enumerate(context[:layers]):
             visit(0, LayerPrompt(layer, queries[layer][0], k[0], v[0], _scoring(settings_of(model), layer)))
 
-    selectors = settings_of(model).selector.for_prompts([context[0][0].shape[2]], preview)
-    return _pack_recorded(model, context, queries, selectors)
+    storage, selectors = settings_of(model).selector.plan([Prompt(len(ids), torch.tensor(ids))], preview)
+    return _pack_recorded(model, context, queries, selectors, storage)
 
 
 def _pack_recorded(
-    model: nn.Module, context: Context, queries: Sequence[Tensor], selectors: Sequence[Selector]
+    model: nn.Module,
+    context: Context,
+    queries: Sequence[Tensor],
+    selectors: Sequence[Selector],
+    storage: str | None = None,
 ) -> PackedCache:
-    settings, cache = settings_of(model), PackedCache()
+    settings, cache = settings_of(model).storing(storage), PackedCache()
     real = np.ones((len(selectors), context[0][0].shape[2]), bool)
     with cache.exclusive():
         turn = Prefill(settings, empty_batch(settings.new_pool(), len(selectors)), real, list(selectors))

@@ -42,6 +42,8 @@ def budget_figure(results: Sequence[Result], title: str) -> Figure:
         axes.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
         if dense.metric == "kl":
             axes.set(ylabel="KL to dense, in nats", yscale="log")
+        elif dense.metric == "worth":
+            axes.set(ylabel="share of the context's worth")
         else:
             axes.set(ylabel="score", ylim=(-0.02, 1.02))
             axes.yaxis.set_major_formatter(PercentFormatter(1))

@@ -16,15 +16,18 @@ class Probe:
     generate: decode up to `limit` tokens greedily, and score their text with `metric`.
     exact: 1 if greedy decoding would begin with `target`, which one forward pass tells.
     kl: the mean KL divergence from the dense model over the tokens of `target`.
+    worth: how much of the context's help in predicting `target` is left, and that KL divergence too.
     """
 
-    kind: Literal["generate", "exact", "kl"]
+    kind: Literal["generate", "exact", "kl", "worth"]
     prompt: list[int]
     boundary: int
     target: list[int] = field(default_factory=list)
     limit: int = 0
     metric: Metric | None = None
     needle: range | None = None  # where the answer stands in the context
+    bare: list[int] = field(default_factory=list)  # for `worth`: the prompt without its context
+    part: str = ""  # names its column, in a task that has several
 
     @property
     def tokens(self) -> int:

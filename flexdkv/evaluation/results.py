@@ -21,21 +21,31 @@ class Needle(NamedTuple):
 class Outcome(NamedTuple):
     """One probe under every variant."""
 
-    is_kl: bool
+    metric: str
     scores: list[float]
     kept: list[float]
     answers: list[str]  # empty unless text was generated
     needle: Needle | None
+    part: str = ""  # its column, in a task that has several
+    weight: float = 1  # for worth, the dense model's gain from the context; `scores` are the variants' gains
 
-    @classmethod
-    def of(cls, probe: Probe, entries: Sequence[Entry]) -> "Outcome":
-        answers = [entry.value for entry in entries if isinstance(entry.value, str)]
-        scores = map(probe.metric, answers) if probe.metric else (entry.value for entry in entries)
-        needle = None
-        if probe.needle:
-            start = probe.needle.start
-            needle = Needle(start / probe.boundary, start, probe.boundary - start)
-        return cls(probe.kind == "kl", list(map(float, scores)), [e.kept for e in entries], answers, needle)
+
+def outcomes_of(probe: Probe, entries: Sequence[Entry]) -> list[Outcome]:
+    kept, values = [entry.kept for entry in entries], [entry.value for entry in entries]
+    if numbers := [value for value in values if isinstance(value, list)]:
+        losses, (dense, *_), (bare, *_), kls = zip(*numbers, strict=True)
+        return [
+            Outcome("worth", [bare - loss for loss in losses], kept, [], None, "worth", bare - dense),
+            Outcome("kl", list(kls), kept, [], None, "KL"),
+        ]
+    answers = [value for value in values if isinstance(value, str)]
+    scores = map(probe.metric, answers) if probe.metric else (x for x in values if not isinstance(x, list))
+    needle = None
+    if probe.needle:
+        start = probe.needle.start
+        needle = Needle(start / probe.boundary, start, probe.boundary - start)
+    metric = "kl" if probe.kind == "kl" else "score"
+    return [Outcome(metric, list(map(float, scores)), kept, answers, needle, probe.part)]
 
 
 @dataclass(frozen=True)
@@ -47,7 +57,7 @@ class Result:
     method: str
     keep: float | None  # as asked for
     kept: float  # as measured: the mean share of the dense cache's bytes
-    metric: str  # "score", from 0 to 1, or "kl", in nats per token
+    metric: str  # "score", from 0 to 1; "kl", in nats per token; or "worth", where dense is 1
     mean: float
     interval: tuple[float, float]  # 95%
     count: int
@@ -58,20 +68,31 @@ class Result:
 
 
 def task_results(task: Task, variants: Sequence[Variant], outcomes: Sequence[Outcome]) -> list[Result]:
-    results, is_kl = [], outcomes[0].is_kl
+    results, metric, part = [], outcomes[0].metric, outcomes[0].part
+    weights = [outcome.weight for outcome in outcomes]
     for index, variant in enumerate(variants):
         scores = [outcome.scores[index] for outcome in outcomes]
-        # Wilson's interval is for pass or fail; for partial scores it errs on the wide side.
-        low, high = mean_interval(scores) if is_kl else wilson_interval(sum(scores), len(scores))
+        mean = sum(scores) / (sum(weights) or 1)
+        if (
+            metric == "score"
+        ):  # Wilson's interval is for pass or fail; for partial scores it errs on the wide side
+            low, high = wilson_interval(sum(scores), len(scores))
+        elif len(scores) == 1:
+            low = high = mean
+        else:  # of a ratio of sums, to first order
+            unit = fmean(weights) or 1
+            low, high = mean_interval(
+                [mean + (x - mean * w) / unit for x, w in zip(scores, weights, strict=True)]
+            )
         result = Result(
-            task.name,
+            f"{task.name} {part}" if part else task.name,
             task.length,
             variant.name,
             variant.keep,
             kept=fmean(outcome.kept[index] for outcome in outcomes),
-            metric="kl" if is_kl else "score",
-            mean=fmean(scores),
-            interval=(max(low, 0.0), high),
+            metric=metric,
+            mean=mean,
+            interval=(low if metric == "worth" else max(low, 0.0), high),
             count=len(scores),
             suite=task.suite,
             scores=scores,

@@ -9,14 +9,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from flexdkv.api import patch
 from flexdkv.evaluation import answers
-from flexdkv.evaluation.journal import Entry, Journal
+from flexdkv.evaluation.journal import Entry, Journal, Value
 from flexdkv.evaluation.methods import Bench, Patched, Setup, Variant
 from flexdkv.evaluation.packing import pack_by_method, pack_context
 from flexdkv.evaluation.probes import Probe
 from flexdkv.hf.cache import PackedCache
 from flexdkv.hf.context import Context, record_context
-from flexdkv.hf.patching import patch, prefill, settings_of
+from flexdkv.hf.patching import prefill, settings_of
 from flexdkv.hf.support import input_device
 from flexdkv.identity import digest
 from flexdkv.pattern import Pattern
@@ -67,7 +68,7 @@ class Runner:
         return entries
 
     def _as_run(self, probe: Probe) -> Probe:
-        late = self.protocol.after_question and probe.kind != "kl"
+        late = self.protocol.after_question and probe.kind not in ("kl", "worth")
         limit = min(probe.limit, self.protocol.max_new_tokens or probe.limit)
         return replace(probe, limit=limit, boundary=len(probe.prompt) if late else probe.boundary)
 
@@ -82,7 +83,12 @@ class Runner:
             for key, setup in zip(setup_keys, setups, strict=True)
             if any(probe_key + key not in done for probe_key in probe_keys)
         }
-        references = [self._dense_logits(probe, context) for probe in probes] if missing else []
+        references = [
+            self._dense_logits(probe, context)
+            if any(probe_key + key not in done for key in missing)
+            else None
+            for probe, probe_key in zip(probes, probe_keys, strict=True)
+        ]
         for kept, packed in self._caches(missing, ids, context):
             for probe, probe_key, reference in zip(probes, probe_keys, references, strict=True):
                 if any(probe_key + key not in done for key in kept):
@@ -91,12 +97,13 @@ class Runner:
             del packed  # before the next batch is packed
         return [[done[probe_key + key] for key in setup_keys] for probe_key in probe_keys]
 
-    def _measure(
-        self, packed: PackedCache, probe: Probe, dense_logits: Tensor | None
-    ) -> Sequence[float | str]:
+    def _measure(self, packed: PackedCache, probe: Probe, dense_logits: Tensor | None) -> Sequence[Value]:
         if probe.kind == "kl":
             assert dense_logits is not None
             return answers.divergences(self.model, packed, probe, dense_logits)
+        if probe.kind == "worth":
+            assert dense_logits is not None
+            return answers.worths(self.model, packed, probe, dense_logits)
         begun = [] if dense_logits is None else [int(dense_logits.argmax())]
         if probe.kind == "exact":
             return answers.exact_matches(self.model, packed, probe, begun)
@@ -104,11 +111,14 @@ class Runner:
 
     def _dense_logits(self, probe: Probe, context: Callable[[], Recorded]) -> Tensor | None:
         """KL's reference; or, with the boundary after the question, the first token's, which is dense."""
-        if probe.kind != "kl" and probe.boundary < len(probe.prompt):
+        is_forced = probe.kind in ("kl", "worth")
+        if not is_forced and probe.boundary < len(probe.prompt):
             return None
-        packed = self._pack(context(), len(probe.prompt) - 1, [self.bench.dense])
-        target = probe.target if probe.kind == "kl" else [0]
-        return answers.forced_logits(self.model, packed, probe.prompt, target)[0]
+        packed = self._pack(context(), min(probe.boundary, len(probe.prompt) - 1), [self.bench.dense])
+        logits = answers.forced_logits(self.model, packed, probe.prompt, probe.target if is_forced else [0])[
+            0
+        ]
+        return torch.stack([logits, answers.bare_logits(self.model, probe)]) if probe.bare else logits
 
     def _caches(
         self, setups: dict[str, Setup], ids: list[int], context: Callable[[], Recorded]
@@ -136,11 +146,11 @@ class Runner:
         return pack_context(self.model, recorded.prefix(tokens).context, patterns)
 
     def _pack_patched(self, setup: Patched, ids: list[int], context: Callable[[], Recorded]) -> PackedCache:
-        patch(self.model, **setup.arguments, compile=self.protocol.compile)
+        patch(self.model, **setup.arguments, tokenizer=self.bench.tokenizer, compile=self.protocol.compile)
         if settings_of(self.model).selector.shortens_prefill:
             return prefill(self.model, torch.tensor([ids]))
         recorded = context().prefix(len(ids))
-        return pack_by_method(self.model, recorded.context, recorded.queries or [])
+        return pack_by_method(self.model, ids, recorded.context, recorded.queries or [])
 
     def _patch_dense(self) -> None:
         """The patched pattern governs later turns, so with this one no question is ever pruned."""

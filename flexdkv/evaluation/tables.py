@@ -17,6 +17,7 @@ _LEGEND = (
 )
 _MARKS = {
     "†": f"The dense model scores under {DENSE_FAILS_BELOW:.0%}, so this column says little about pruning.",
+    "§": "The context does not help the dense model to these answers, so its worth means nothing.",
     "‡": "Over budget: what the method always holds takes more than this.",
 }
 
@@ -48,12 +49,16 @@ def _table(results: Iterable[Result]) -> str:
 
 def _heading(dense: Result) -> str:
     fails = dense.metric == "score" and dense.mean < DENSE_FAILS_BELOW
+    if dense.metric == "worth" and sum(dense.scores) <= 0:
+        return f"{_escaped(dense.task)} § (n={dense.count})"
     return f"{_escaped(dense.task)}{' †' if fails else ''} (n={dense.count})"
 
 
 def _cell(result: Result) -> str:
-    values = (max(result.mean, 0), *result.interval)
-    mean, low, high = (f"{value:.3f}" if result.metric == "kl" else f"{100 * value:.0f}" for value in values)
+    values = (result.mean if result.metric == "worth" else max(result.mean, 0), *result.interval)
+    mean, low, high = (
+        f"{value:.3f}" if result.metric != "score" else f"{100 * value:.0f}" for value in values
+    )
     over = result.keep is not None and result.kept > result.keep + _OVER_BUDGET
     return f"{mean} ({low}-{high}){' ‡' if over else ''}"
 

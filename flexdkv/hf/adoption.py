@@ -19,6 +19,7 @@ def adopt(decoder: Any, cache: PackedCache) -> None:
     runner, batch, made_by = decoder.flexdkv.runner, cache.batch, cache.origin
     settings = runner.settings
     assert batch is not None and made_by is not None
+    settings = settings.storing(made_by.storage)
     codec, sample = settings.codec_for(made_by), sample_context(decoder, torch.arange(_FINGERPRINT_TOKEN + 1))
     own = replace(
         settings.origin,

@@ -44,6 +44,7 @@ class PackedCache(Cache):
         super().__init__(layers=[])
         self.info: dict[str, Any] = {}  # yours to fill with JSON; saved with the cache
         self.request: Request | None = None
+        self.pin: int | None = None  # `prefill`'s, while it runs
         self._lock = threading.RLock()  # shared with forks, since they share the pool
         self.reset()
 

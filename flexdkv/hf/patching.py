@@ -1,4 +1,4 @@
-"""`patch`, `unpatch` and `prefill`."""
+"""Installing settings on a model, `unpatch` and `prefill`."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -10,18 +10,15 @@ from torch import Tensor, nn
 from flexdkv.engine.linear import head_forward
 from flexdkv.engine.runner import Runner
 from flexdkv.engine.settings import Settings
-from flexdkv.files import PathLike
 from flexdkv.hf.cache import PackedCache
 from flexdkv.hf.checks import refuse_all_logits
 from flexdkv.hf.forward import decoder_forward, layer_forward
 from flexdkv.hf.generation import generate, refuse_continuous_batching
 from flexdkv.hf.private import override, restore, uncompiled
 from flexdkv.hf.routing import find_decoder, register, route, unroute
-from flexdkv.hf.setup import settings_for
 from flexdkv.hf.support import input_device
 from flexdkv.hf.watch import Watch
-from flexdkv.methods.seams import Codec, Selector
-from flexdkv.pattern import Pattern
+from flexdkv.methods.pins import check_pin
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -41,23 +38,9 @@ class Patch:
         register()  # a patched model may be unpickled in a process that has patched nothing
 
 
-def patch(
-    model: Model,
-    pattern: Pattern | PathLike | Selector | Codec | None = None,
-    *,
-    keep: float | None = None,
-    kv_dtype: str | Codec | None = None,
-    compile: bool = True,
-) -> Model:
-    """Make `model` prune and pack its KV cache, and return it. Patching again replaces the settings.
-
-    pattern: a Pattern, a path, a Hub name or another method's object; None is the shipped pattern.
-    keep: the share of the cache's bytes that stays at the pattern's full length; None is its default.
-    kv_dtype: how the kept tokens are stored: "int8", "fp8", "int4", or a codec such as ResidualKV().
-    compile: False runs without generated kernels, and so without a C++ compiler.
-    """
-    inner = _unwrapped(model)
-    settings = settings_for(inner, pattern, keep, kv_dtype, compile)  # all that can fail, before any change
+def install(model: nn.Module, settings: Settings) -> None:
+    """The part of `patch` that changes the model."""
+    inner = unwrapped(model)
     unpatch(model)
     decoder = find_decoder(inner)
     decoder.flexdkv = Patch(Runner(settings))
@@ -67,12 +50,11 @@ def patch(
         decoder.flexdkv.overridden.append((owner, name))
     if settings.selector.shortens_prefill and inner is not decoder:
         decoder.flexdkv.hooks.append(inner.register_forward_pre_hook(refuse_all_logits, with_kwargs=True))
-    return model
 
 
 def unpatch(model: Model) -> Model:
     """Undo `patch`, and return the model. An unpatched model is left as it is."""
-    inner = _unwrapped(model)
+    inner = unwrapped(model)
     decoder = find_decoder(inner)
     if hasattr(decoder, "flexdkv"):
         for owner, name in decoder.flexdkv.overridden:
@@ -86,16 +68,41 @@ def unpatch(model: Model) -> Model:
 
 @torch.no_grad()
 def prefill(
-    model: nn.Module, input_ids: Tensor, attention_mask: Tensor | None = None, **inputs: Any
+    model: nn.Module,
+    input_ids: Tensor,
+    attention_mask: Tensor | None = None,
+    *,
+    pin: int | None = None,
+    **inputs: Any,
 ) -> PackedCache:
-    """Read a context, prune it against its own end, and return the cache. `inputs` may hold images."""
+    """Read a context, and prune it against its own end.
+
+    Args:
+        model: A patched model.
+        input_ids: The context, [batch, tokens].
+        attention_mask: 0 on padding.
+        pin: How many leading tokens of each sequence stay, in place of what `patch` would pin.
+        **inputs: The model's other inputs, such as images.
+
+    Returns:
+        The cache, to pass to `generate` with the context and a question.
+
+    Raises:
+        ValueError: The model is not patched, an input is malformed, or the pinned tokens exceed the budget.
+
+    Example:
+        >>> cache = flexdkv.prefill(model, context_ids, pin=300)
+    """
     settings_of(model)
+    check_pin(pin)
     if not isinstance(input_ids, Tensor) or input_ids.ndim != 2:
         raise ValueError("input_ids must be a tensor of shape [batch, tokens]")
     given = {"input_ids": input_ids, "attention_mask": attention_mask, **inputs}
     on_device = {name: x.to(input_device(model)) if isinstance(x, Tensor) else x for name, x in given.items()}
     cache = PackedCache()
-    _unwrapped(model).base_model(cache=cache, use_cache=True, **on_device)  # no head, so no logits
+    cache.pin = pin
+    unwrapped(model).base_model(cache=cache, use_cache=True, **on_device)  # no head, so no logits
+    cache.pin = None
     return cache
 
 
@@ -114,7 +121,7 @@ def _overrides(model: Any, settings: Settings) -> Iterator[tuple[Any, str, Any]]
         yield head, "forward", head_forward
 
 
-def _unwrapped(model: Any) -> Any:
+def unwrapped(model: Any) -> Any:
     """The transformers model inside a PEFT or `torch.compile` wrapper."""
     model = uncompiled(model)
     if not hasattr(model, "get_base_model"):
@@ -125,7 +132,7 @@ def _unwrapped(model: Any) -> Any:
 
 
 def settings_of(model: nn.Module) -> Settings:
-    decoder = find_decoder(_unwrapped(model))
+    decoder = find_decoder(unwrapped(model))
     if not hasattr(decoder, "flexdkv"):
         raise ValueError("the model is not patched: call flexdkv.patch(model, pattern) first")
     return decoder.flexdkv.runner.settings

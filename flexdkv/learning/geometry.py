@@ -5,6 +5,8 @@ import torch
 from flexdkv.architecture import Architecture
 from flexdkv.pattern import Pattern
 
+QUESTION_ROOM = 64  # positions left in the model's window for a question and its answer
+
 
 def blank_pattern(
     architecture: Architecture,

@@ -1,13 +1,9 @@
 """`learn`: check the request, train a recipe, measure the result and choose its default budget."""
 
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
-
-import torch
-from torch import nn
 
 from flexdkv.files import PathLike
 from flexdkv.hf.support import inspect_model, window_of
@@ -15,7 +11,9 @@ from flexdkv.identity import digest, landmarks, model_identity, tokenizer_identi
 from flexdkv.learning import default, paper, table, text
 from flexdkv.learning.checkpoint import Checkpoint
 from flexdkv.learning.documents import Writer
-from flexdkv.learning.geometry import blank_pattern
+from flexdkv.learning.frozen import frozen, require_output_layer
+from flexdkv.learning.geometry import QUESTION_ROOM, blank_pattern
+from flexdkv.learning.library import store_of
 from flexdkv.learning.rankings import RANKINGS, Ranking
 from flexdkv.learning.recipe import Progress, Recipe, Workshop
 from flexdkv.learning.recording import Recordings
@@ -24,9 +22,9 @@ from flexdkv.learning.team import Team
 from flexdkv.learning.training import train
 from flexdkv.learning.wording import HELD_OUT
 from flexdkv.pattern import Pattern
+from flexdkv.pattern.store import LEARNED
 
 _LONGEST_DEFAULT = {"cuda": 131072, "cpu": 8192}
-_QUESTION_ROOM = 64  # positions left in the model's window for a question and its answer
 
 
 def learn(
@@ -53,6 +51,7 @@ def learn(
     """Learn which distances each layer and KV head should keep. The model is left as it was.
 
     Inside a `torch.distributed` group, every process calls this alike and gets the same pattern.
+    With the default ranking and a held-out table, a copy goes to the user's cache folder, where `patch` finds it.
 
     Args:
         length: The longest context to cover. Default: the model's window, up to 128K on a GPU, 8K on a CPU.
@@ -73,9 +72,8 @@ def learn(
     team = Team()
     _check_counts(1, length=length, documents=documents, steps=steps, batch=batch)
     _check_counts(0, held_out=held_out)
-    if model.get_output_embeddings() is None:
-        raise ValueError(f"{type(model).__name__} has no output layer: load it with AutoModelForCausalLM")
-    with _frozen(model):
+    require_output_layer(model)
+    with frozen(model):
         architecture = inspect_model(model)
         length, document_length = _lengths(model, length)
         blank = blank_pattern(architecture, length, block, sink, recent)
@@ -143,6 +141,8 @@ def learn(
             pattern = _with_table(pattern, shop, own[1] if own else text.held_out_text(), held_out)
             if recipe == "default":  # the paper's recipe trains for one budget, so that one stays
                 pattern = pattern.at(table.default_budget(pattern.info["held_out"]))
+    if held_out and team.leads and ranking == "head_and_distance":  # the others are baselines
+        store_of(model).write(LEARNED, pattern)
     return pattern
 
 
@@ -175,22 +175,6 @@ def _with_table(pattern: Pattern, shop: Workshop, filler: str, documents: int) -
     return replace(pattern, retrieval=retrieval, info=pattern.info | {"held_out": rows})
 
 
-@contextmanager
-def _frozen(model: nn.Module) -> Iterator[None]:
-    """No dropout and no weight gradients, whatever mode the caller is in."""
-    training = [module for module in model.modules() if module.training]
-    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    try:
-        model.eval().requires_grad_(False)
-        with torch.inference_mode(False), torch.enable_grad():
-            yield
-    finally:
-        for module in training:
-            module.training = True
-        for parameter in trainable:
-            parameter.requires_grad_(True)
-
-
 def _lengths(model: Any, length: int | None) -> tuple[int, int]:
     """The pattern's reach, and the length of the documents that teach it."""
     longest = _LONGEST_DEFAULT.get(model.device.type, _LONGEST_DEFAULT["cpu"])
@@ -198,7 +182,7 @@ def _lengths(model: Any, length: int | None) -> tuple[int, int]:
     length = length or min(window, longest)
     if length > window:
         raise ValueError(f"length {length} is beyond the model's window of {window} tokens")
-    return length, min(length, window - _QUESTION_ROOM)
+    return length, min(length, window - QUESTION_ROOM)
 
 
 def _find_ranking(ranking: str | Ranking) -> Ranking:

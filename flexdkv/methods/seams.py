@@ -11,6 +11,7 @@ from torch import Tensor
 from flexdkv.architecture import Architecture
 from flexdkv.attention.dense import Scoring
 from flexdkv.cache.archive import Archive
+from flexdkv.cache.sequence import Sequence
 from flexdkv.methods.rotation import Rotation
 
 BLOCK = 128  # a codec codes this many tokens at a time
@@ -24,6 +25,25 @@ class LayerPrompt(NamedTuple):
     k: Tensor  # [Hkv, T, D], rotated
     v: Tensor
     scoring: Scoring
+
+
+class Prompt(NamedTuple):
+    """One sequence's first turn, before any layer has run."""
+
+    length: int
+    ids: Tensor | None = None  # without padding; None if the caller gave embeddings
+    pin: int | None = None  # as given to `prefill`
+
+
+class Held(NamedTuple):
+    """What one sequence stores before a later pass."""
+
+    storage: str  # the page format's name
+    sequence: Sequence
+    length: int
+    frozen: int  # this many first tokens stay as they are
+    coming: int  # tokens of the pass
+    is_turn: bool
 
 
 # (visit, n): runs the prompt densely through the first n layers, and shows `visit` each sequence in each.
@@ -51,6 +71,24 @@ class Selector:
     def identity(self) -> object:
         """Its repr differs between selectors that keep different tokens."""
         return self
+
+    def plan(self, prompts: list[Prompt], preview: Preview) -> tuple[str | None, list["Selector"]]:
+        """The page format for a batch, if this selector chooses it, and `for_prompts`."""
+        if any(prompt.pin is not None for prompt in prompts):
+            raise ValueError(f"{type(self).__name__} cannot pin tokens: drop pin")
+        return None, self.for_prompts([prompt.length for prompt in prompts], preview)
+
+    def for_stored(self, held: Held) -> "Selector":
+        """The selector whose `keep_stored` ranks this sequence again."""
+        return self
+
+    def for_turn(self, held: Held) -> "Selector":
+        """The selector whose `keep` prunes this sequence's coming turn."""
+        return self
+
+    def overflows(self, held: Held) -> bool:
+        """Whether the sequence must be ranked again now, however little it has grown."""
+        return False
 
     def for_prompts(self, lengths: list[int], preview: Preview) -> list["Selector"]:
         """One selector for each sequence of a batch; return new objects to carry state across layers."""
@@ -82,7 +120,10 @@ class KeepAll(Selector):
     """Drops nothing. With a `kv_dtype`, it gives plain quantisation."""
 
     def keep(self, prompt: LayerPrompt) -> Tensor:
-        return torch.ones(1, prompt.k.shape[1], dtype=torch.bool)
+        return self.keep_stored(prompt.layer, prompt.k.shape[1])
+
+    def keep_stored(self, layer: int, length: int) -> Tensor:
+        return torch.ones(1, length, dtype=torch.bool)
 
 
 class Strip(NamedTuple):

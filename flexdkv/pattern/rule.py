@@ -108,8 +108,7 @@ class Pattern:
 
     def at(self, keep: float, context: int | None = None) -> "Pattern":
         """The best-scored bins that fit in `keep` of the dense bytes, at `length` or at `context` tokens."""
-        if not 0 < keep <= 1:
-            raise ValueError(f"keep is the share of the cache that stays, above 0 and at most 1, not {keep}")
+        check_keep(keep)
         if keep == 1:
             return replace(self, bits=torch.ones_like(self.bits))
         context = self.length if context is None else context
@@ -224,6 +223,11 @@ class Pattern:
         """Context tokens in each bin: the sink cuts the farthest one short, and those past it are empty."""
         prunable = context - self.sink - self.recent
         return (prunable - self.block * torch.arange(self.bins)).clamp(0, self.block)
+
+
+def check_keep(keep: float) -> None:
+    if not 0 < keep <= 1:
+        raise ValueError(f"keep is the share of the cache that stays, above 0 and at most 1, not {keep}")
 
 
 def _check_context(context: int) -> None:

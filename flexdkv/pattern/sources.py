@@ -11,10 +11,8 @@ from flexdkv.pattern.published import merge_query_heads
 from flexdkv.pattern.rule import Pattern
 
 
-def pattern_for(source: Pattern | PathLike | None, model: Any, architecture: Architecture) -> Pattern:
-    """The pattern that `patch` was given, checked against the model; None means the shipped one."""
-    if source is None:
-        source = _shipped_for(model, architecture)
+def pattern_for(source: Pattern | PathLike, architecture: Architecture) -> Pattern:
+    """The pattern that `patch` was given, checked against the model."""
     pattern = source if isinstance(source, Pattern) else Pattern.load(source, architecture=architecture)
     if pattern.architecture is None and (query_heads := pattern.info.get("query_heads")):
         if query_heads != architecture.query_heads:
@@ -31,28 +29,21 @@ def shipped_pattern(name: str) -> Pattern:
     """The pattern shipped for the model of this Hub name, with or without its owner."""
     if pattern := find_shipped(name):
         return pattern
-    raise _none_ships(name)
+    raise ValueError(f"no pattern ships for {name}; learn one with `flexdkv learn {name}` and pass its path")
 
 
 def find_shipped(name: str) -> Pattern | None:
     return next((p for p in _shipped() if f"/{p.info['model']}".lower().endswith(f"/{name}".lower())), None)
 
 
-def _shipped_for(model: Any, architecture: Architecture) -> Pattern:
+def shipped_for(model: Any, architecture: Architecture) -> Pattern | None:
     """By the weights, since a folder's name says nothing of what it holds."""
     for pattern in _shipped():
         if pattern.architecture == architecture and descends_from(model, pattern.info["landmarks"]):
             return pattern
-    raise _none_ships(model.name_or_path)
+    return None
 
 
 def _shipped() -> list[Pattern]:
     names = sorted(map(str, files("flexdkv.shipped").iterdir()))
     return [Pattern.read(name) for name in names if name.endswith(".safetensors")]
-
-
-def _none_ships(name: str) -> ValueError:
-    return ValueError(
-        f"no pattern ships for {name or 'this model'}; "
-        f"learn one with `flexdkv learn {name or 'MODEL'}` and pass its path"
-    )

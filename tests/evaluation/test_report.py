@@ -14,7 +14,7 @@ VARIANTS = [Variant("dense", None, Method(None)), Variant(ODD_NAME, 0.2, Method(
 
 def results_of(task, scores, needles=None):
     needles = needles or [None] * len(scores)
-    outcomes = [Outcome(False, [1.0, x], [1.0, 0.2], [], n) for x, n in zip(scores, needles, strict=True)]
+    outcomes = [Outcome("score", [1.0, x], [1.0, 0.2], [], n) for x, n in zip(scores, needles, strict=True)]
     return task_results(task, VARIANTS, outcomes)
 
 

@@ -28,7 +28,7 @@ def test_a_pattern_is_refused_or_usable(tmp_path):
     Pattern(torch.ones(2, 2, 3), **extras, architecture=MODEL, info=info).save(path := tmp_path / "p")
 
     def use(path):
-        pattern = pattern_for(path, None, MODEL)
+        pattern = pattern_for(path, MODEL)
         assert pattern.token_mask(2000).shape == (2, 2, 2000)
         assert pattern.retrieval is None or pattern.retrieval.mean(-1).isfinite().all()
         shown = CliRunner().invoke(app, ["show", str(path)], catch_exceptions=False).stdout
@@ -73,7 +73,7 @@ def test_another_projects_file_is_refused_or_usable(tmp_path, name, content):
         path = tmp_path / name
         torch.save(content, path) if path.suffix == ".pt" else path.write_text(json.dumps(content))
         source = tmp_path / "heads.tsv" if name == "config.json" else path
-        assert 0 <= pattern_for(source, None, MODEL).kept_share(2000) <= 1
+        assert 0 <= pattern_for(source, MODEL).kept_share(2000) <= 1
 
     assert count_refusals(mutants(content, 200), use) > 50
 
@@ -92,7 +92,7 @@ def test_another_projects_file_is_refused_or_usable(tmp_path, name, content):
 def test_a_small_pickle_of_a_huge_or_hollow_table_is_refused(tmp_path, content, message):
     torch.save(content(), tmp_path / "a.pt")
     with pytest.raises(ValueError, match=message):
-        pattern_for(tmp_path / "a.pt", None, MODEL)
+        pattern_for(tmp_path / "a.pt", MODEL)
 
 
 def test_a_compressed_pickle_is_judged_by_its_full_size(tmp_path, monkeypatch):

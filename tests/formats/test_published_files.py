@@ -37,13 +37,13 @@ def test_distance_kv_stores_the_union_of_each_group(budget20):
 
 
 def test_the_model_supplies_head_counts(budget20, moa_file):
-    assert pattern_for(budget20, "", GROUPED).bits.int().tolist() == [[[1, 0, 1], [0, 0, 0]]]
+    assert pattern_for(budget20, GROUPED).bits.int().tolist() == [[[1, 0, 1], [0, 0, 0]]]
     per_query_head = Pattern.load(moa_file, length=4096)
     assert per_query_head.kept_tokens(4096).tolist() == [[128, 2048, 1280, 128]]
-    assert pattern_for(per_query_head, "", GROUPED).kept_tokens(4096).tolist() == [[2048, 1280]]
-    assert pattern_for(moa_file, "", GROUPED).kept_tokens(8192).tolist() == [[3072, 2496]]
+    assert pattern_for(per_query_head, GROUPED).kept_tokens(4096).tolist() == [[2048, 1280]]
+    assert pattern_for(moa_file, GROUPED).kept_tokens(8192).tolist() == [[3072, 2496]]
     with pytest.raises(ValueError, match="for 4 query heads"):
-        pattern_for(budget20, "", Architecture("llama", 8, 2, 16, (None,)))
+        pattern_for(budget20, Architecture("llama", 8, 2, 16, (None,)))
 
 
 @pytest.mark.parametrize(

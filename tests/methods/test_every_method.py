@@ -169,7 +169,9 @@ def test_sliding_layers_are_left_alone(method, device):
 @pytest.mark.parametrize("name", [name for name in METHODS if not name.startswith("struct")])
 def test_a_recorded_context_packs_as_a_prefill_does(name, device):
     model, ids, queries = model_for(device, METHODS[name][0]), random_ids(605, device=device), []
-    recorded = pack_by_method(model, record_context(model, ids[:, :600], queries), queries)
+    recorded = pack_by_method(
+        model, ids[0, :600].tolist(), record_context(model, ids[:, :600], queries), queries
+    )
     assert_alike(
         *(feed(model, cache, ids[:, 600:], 1) for cache in (recorded, flexdkv.prefill(model, ids[:, :600])))
     )

@@ -7,7 +7,7 @@ from itertools import cycle
 from pathlib import Path
 
 from flexdkv.evaluation.probes import Task
-from flexdkv.evaluation.tasks import longbench, own, ruler, scbench, synthetic
+from flexdkv.evaluation.tasks import longbench, own, questions, ruler, scbench, synthetic
 from flexdkv.evaluation.tasks.request import Request
 
 MOST_SAMPLES = 100_000
@@ -18,6 +18,8 @@ _GENERATED: dict[str, Loader] = {
     "needles": synthetic.needles,
     "needles-turn-2": partial(synthetic.needles, second_turn=True),
     "kl": synthetic.divergence,
+    "questions": partial(questions.load, generating=True),
+    "worth": partial(questions.load, generating=False),
     **{f"ruler:{name}": partial(ruler.load, name) for name in ruler.LIMITS},
 }
 # These run once, cut to the length of the request.
