@@ -26,18 +26,15 @@ def divergences(model: Any, cache: PackedCache, probe: Probe, dense_logits: Tens
     return [_kl(logits, dense_logits) for logits in forced_logits(model, cache, probe.prompt, probe.target)]
 
 
-def worths(model: Any, cache: PackedCache, probe: Probe, references: Tensor) -> list[list[float]]:
-    """The target's summed loss under each sequence and both `references` (dense, no context), and the KL."""
+def worths(sequences: Tensor, probe: Probe, references: Tensor) -> list[list[float]]:
+    """The target's summed loss under each sequence's logits and both `references` (dense, no context), and the KL."""
 
     def loss(logits: Tensor) -> float:
         return float(
             cross_entropy(logits.float(), torch.tensor(probe.target).to(logits.device), reduction="sum")
         )
 
-    return [
-        [loss(logits), *map(loss, references), _kl(logits, references[0])]
-        for logits in forced_logits(model, cache, probe.prompt, probe.target)
-    ]
+    return [[loss(logits), *map(loss, references), _kl(logits, references[0])] for logits in sequences]
 
 
 def bare_logits(model: Any, probe: Probe) -> Tensor:

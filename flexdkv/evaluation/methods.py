@@ -134,7 +134,11 @@ def _budgeted(budget: float | str, bench: Bench) -> Method:
     def setup(keep: float | None, context: int) -> Patched:
         return Patched({"pattern": bench.patterns.near(context), "budget": budget})
 
-    return Method(setup, "Distance-KV as `patch` runs it; kept counts all storage held", takes_budget=False)
+    return Method(
+        setup,
+        "Distance-KV, with the tokens and bits that this budget buys; kept counts all storage held",
+        takes_budget=False,
+    )
 
 
 def _derived(change: Callable[[Any, int], Setup], note: str, bench: Bench) -> Method:

@@ -76,48 +76,54 @@ class Runner:
         """For probes with one context and boundary."""
         ids, done = probes[0].prompt[: probes[0].boundary], self.journal.entries
         setups = [variant.setup(len(ids)) for variant in self.variants]
-        setup_keys = list(map(_setup_key, setups))
+        setup_keys, dense_key = list(map(_setup_key, setups)), _setup_key(self.bench.dense)
         probe_keys = [digest(self.model_key, p.kind, p.prompt, p.boundary, p.target, p.limit) for p in probes]
         missing = {
             key: setup
             for key, setup in zip(setup_keys, setups, strict=True)
             if any(probe_key + key not in done for probe_key in probe_keys)
         }
+        tokens = min(len(ids), *(len(probe.prompt) - 1 for probe in probes))
+        dense = cache(lambda: self._pack(context(), tokens, [self.bench.dense]))
         references = [
-            self._dense_logits(probe, context)
-            if any(probe_key + key not in done for key in missing)
-            else None
+            self._dense_logits(probe, dense) if any(probe_key + key not in done for key in missing) else None
             for probe, probe_key in zip(probes, probe_keys, strict=True)
         ]
+        dense.cache_clear()
         for kept, packed in self._caches(missing, ids, context):
             for probe, probe_key, reference in zip(probes, probe_keys, references, strict=True):
                 if any(probe_key + key not in done for key in kept):
-                    values = zip(kept, self._measure(packed, probe, reference), strict=True)
+                    values = zip(
+                        kept, self._measure(packed, probe, reference, [*kept] == [dense_key]), strict=True
+                    )
                     self.journal.add({probe_key + key: Entry(kept[key], value) for key, value in values})
             del packed  # before the next batch is packed
         return [[done[probe_key + key] for key in setup_keys] for probe_key in probe_keys]
 
-    def _measure(self, packed: PackedCache, probe: Probe, dense_logits: Tensor | None) -> Sequence[Value]:
+    def _measure(
+        self, packed: PackedCache, probe: Probe, dense_logits: Tensor | None, is_dense: bool
+    ) -> Sequence[Value]:
         if probe.kind == "kl":
             assert dense_logits is not None
             return answers.divergences(self.model, packed, probe, dense_logits)
         if probe.kind == "worth":
             assert dense_logits is not None
-            return answers.worths(self.model, packed, probe, dense_logits)
+            if is_dense:  # which the reference has already run
+                return answers.worths(dense_logits[:1], probe, dense_logits)
+            logits = answers.forced_logits(self.model, packed, probe.prompt, probe.target)
+            return answers.worths(logits, probe, dense_logits)
         begun = [] if dense_logits is None else [int(dense_logits.argmax())]
         if probe.kind == "exact":
             return answers.exact_matches(self.model, packed, probe, begun)
         return answers.generated_texts(self.model, self.bench.tokenizer, packed, probe, begun)
 
-    def _dense_logits(self, probe: Probe, context: Callable[[], Recorded]) -> Tensor | None:
+    def _dense_logits(self, probe: Probe, dense: Callable[[], PackedCache]) -> Tensor | None:
         """KL's reference; or, with the boundary after the question, the first token's, which is dense."""
         is_forced = probe.kind in ("kl", "worth")
         if not is_forced and probe.boundary < len(probe.prompt):
             return None
-        packed = self._pack(context(), min(probe.boundary, len(probe.prompt) - 1), [self.bench.dense])
-        logits = answers.forced_logits(self.model, packed, probe.prompt, probe.target if is_forced else [0])[
-            0
-        ]
+        target = probe.target if is_forced else [0]
+        logits = answers.forced_logits(self.model, dense(), probe.prompt, target)[0]
         return torch.stack([logits, answers.bare_logits(self.model, probe)]) if probe.bare else logits
 
     def _caches(

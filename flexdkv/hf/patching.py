@@ -14,11 +14,11 @@ from flexdkv.hf.cache import PackedCache
 from flexdkv.hf.checks import refuse_all_logits
 from flexdkv.hf.forward import decoder_forward, layer_forward
 from flexdkv.hf.generation import generate, refuse_continuous_batching
+from flexdkv.hf.pins import check_pin
 from flexdkv.hf.private import override, restore, uncompiled
 from flexdkv.hf.routing import find_decoder, register, route, unroute
 from flexdkv.hf.support import input_device
 from flexdkv.hf.watch import Watch
-from flexdkv.methods.pins import check_pin
 
 Model = TypeVar("Model", bound=nn.Module)
 

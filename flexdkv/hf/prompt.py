@@ -2,9 +2,8 @@
 
 import re
 from collections.abc import Sequence
+from itertools import takewhile
 from typing import Any
-
-from flexdkv.methods.pins import shared_length
 
 SEPARATOR = "\n\n"
 
@@ -48,3 +47,7 @@ def as_text(tokenizer: Any, text: str) -> str:
         if controls
         else text
     )
+
+
+def shared_length(one: Sequence[int], other: Sequence[int]) -> int:
+    return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False)))

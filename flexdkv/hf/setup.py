@@ -17,13 +17,13 @@ from flexdkv.engine.compile import can_compile, require_cpp_compiler
 from flexdkv.engine.settings import Settings
 from flexdkv.engine.statistics import Sample
 from flexdkv.hf.context import sample_context
+from flexdkv.hf.pins import DefaultPin, check_pin
 from flexdkv.hf.private import is_dispatched
 from flexdkv.hf.routing import find_decoder
 from flexdkv.hf.support import input_device, inspect_model, local_heads, window_of
 from flexdkv.methods.allowance import Budget, Footprint
 from flexdkv.methods.budget import Budgeted, OnePattern, Patterns
 from flexdkv.methods.distance import ByDistance
-from flexdkv.methods.pins import Pins, check_pin
 from flexdkv.methods.rotation import Rotation
 from flexdkv.methods.seams import Codec, KeepAll, Selector
 from flexdkv.pattern import Pattern
@@ -106,6 +106,11 @@ def held_heads(model: Any, architecture: Architecture) -> range:
     return local_heads(model, architecture, sample_context(model, torch.arange(1))[0][0].shape[1])
 
 
+def check_tokenizer(tokenizer: Any) -> None:
+    if tokenizer is not None and not hasattr(tokenizer, "get_vocab"):
+        raise ValueError(f"tokenizer must be a transformers tokenizer, not a {type(tokenizer).__name__}")
+
+
 def find_tokenizer(model: Any) -> Any:
     """The tokenizer beside the model's weights, or None. The Hub is asked only if it is not on this machine."""
     for local in (True, False) if model.name_or_path else ():
@@ -145,8 +150,9 @@ def _storage(kv_dtype: Any) -> tuple[Format, Codec | None]:
 
 
 def _check(options: Options) -> None:
-    pattern, budget, keep, kv_dtype, pin, _, _ = options
+    pattern, budget, keep, kv_dtype, pin, tokenizer, _ = options
     check_pin(pin)
+    check_tokenizer(tokenizer)
     if isinstance(pattern, Selector | Codec):
         for name in (name for name, given in (("budget", budget), ("pin", pin)) if given is not None):
             raise ValueError(f"{name} is for Distance-KV patterns, not for {type(pattern).__name__}: drop it")
@@ -187,7 +193,8 @@ def _budgeted(
     return Budgeted(
         calibrator(model, tokenizer, pattern) if calibrates or pattern is None else OnePattern(pattern),
         budget,
-        Pins(options.pin, tokenizer),
+        options.pin,
+        DefaultPin(tokenizer),
         {name: Footprint.of(FORMATS[name], keys, len(heads), architecture.windows) for name in names},
         architecture,
         heads,

@@ -41,6 +41,8 @@ class Calibration:
         self.document: Document = self.writer.document(
             text or stories(8 * length, self.rng), length, facts, EVENTS, self.rng, clear_end=RECENT
         )
+        if max(self.document.ids) >= model.get_input_embeddings().num_embeddings:
+            raise ValueError("the tokenizer has tokens that the model lacks: pass the model's own tokenizer")
         self.held_out = self.document.facts[1 :: max(2, facts // _HELD_OUT)]
         self.recording = record(model, self.document.ids)
         advance()
@@ -48,7 +50,7 @@ class Calibration:
     def scored(self, blank: Pattern) -> Pattern:
         """A bin's score is how far a bias on its attention logits moves the states that give the answers."""
         facts = [fact for fact in self.document.facts if fact not in self.held_out]
-        total, measure = torch.zeros(blank.bits.shape), _gradient
+        total, has_gradient = torch.zeros(blank.bits.shape), True
         for step in range(_PASSES):
             cut = len(self.document.ids) - step * _CUT_STEP
             chosen = [fact for fact in facts[step % len(facts) :: _PASSES] if fact.value_tokens.stop <= cut]
@@ -57,14 +59,13 @@ class Calibration:
             ]
             questions += filter(None, [self.writer.copy(self.document, SINK, cut - RECENT, self.rng)])
             branches = Branches(self.model, self.recording, cut, questions)
-            try:
-                found = measure(branches, blank)
-            except RuntimeError:  # some quantised layers have no backward pass, and offloaded ones no room
-                measure = _attention
-                found = measure(branches, blank)
+            found = _gradient(branches, blank) if has_gradient else None
+            if found is None:
+                found, has_gradient = _attention(branches, blank), False
             total += found / found.sum().clamp(min=1e-30)
             self.advance()
-        return replace(blank, scores=_smoothed(total))
+        info = blank.info | {"scored_by": "gradient" if has_gradient else "attention"}
+        return replace(blank, scores=_smoothed(total), info=info)
 
     @torch.no_grad()
     def checked(self, pattern: Pattern) -> Pattern:
@@ -96,16 +97,17 @@ class Calibration:
         return replace(pattern, info=pattern.info | {"quality": asdict(quality)})
 
 
-def _gradient(branches: Branches, blank: Pattern) -> Tensor:
+def _gradient(branches: Branches, blank: Pattern) -> Tensor | None:
     """Of a random projection of the states, which unlike a loss does not vanish where the model is sure."""
     gates = torch.ones(blank.bits.shape, requires_grad=True)
-    states = branches.run(blank, gates).states[branches.answer_rows].float()
-    direction = torch.randn(states.shape, generator=torch.Generator().manual_seed(branches.boundary))
-    moved = states / states.detach().norm(dim=-1, keepdim=True) * direction.to(states.device)
-    (gradient,) = torch.autograd.grad(moved.sum(), gates)
-    if not gradient.isfinite().all():
-        raise RuntimeError("the gradient overflowed")
-    return gradient.abs()
+    try:
+        states = branches.run(blank, gates).states[branches.answer_rows].float()
+        direction = torch.randn(states.shape, generator=torch.Generator().manual_seed(branches.boundary))
+        moved = states / states.detach().norm(dim=-1, keepdim=True) * direction.to(states.device)
+        (gradient,) = torch.autograd.grad(moved.sum(), gates)
+    except RuntimeError:  # some quantised layers have no backward pass, and offloaded ones no room for it
+        return None
+    return gradient.abs() if gradient.isfinite().all() else None
 
 
 @torch.no_grad()

@@ -10,7 +10,7 @@ import torch
 from huggingface_hub.utils import tqdm
 
 from flexdkv.hf.routing import find_decoder
-from flexdkv.hf.setup import find_tokenizer, held_heads
+from flexdkv.hf.setup import check_tokenizer, find_tokenizer, held_heads
 from flexdkv.hf.support import input_device, inspect_model, window_of
 from flexdkv.identity import digest, model_identity, tokenizer_identity
 from flexdkv.learning import calibration
@@ -53,6 +53,7 @@ def calibrate(
         >>> pattern = flexdkv.calibrate(model, length=4096)
         >>> flexdkv.patch(model, pattern, budget=0.125)
     """
+    check_tokenizer(tokenizer)
     library = Library(model, tokenizer or find_tokenizer(model))
     length = min(DEFAULT_LENGTH, library.window) if length is None else length
     if type(length) is not int or not SHORTEST <= length <= library.window:
@@ -82,7 +83,7 @@ class Library:
 
     def __init__(self, model: Any, tokenizer: Any, start: Pattern | None = None) -> None:
         self.model, self.tokenizer, self.architecture = model, tokenizer, inspect_model(model)
-        self.window, self._given = window_of(model.config), start
+        self.window, self._given = max(window_of(model.config), SHORTEST), start
         self._rungs: dict[int, Pattern] = {}
         require_output_layer(model)
         if tokenizer is None:

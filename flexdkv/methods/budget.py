@@ -14,7 +14,6 @@ from flexdkv.architecture import Architecture
 from flexdkv.cache.pages import PAGE
 from flexdkv.methods.allowance import Budget, Footprint
 from flexdkv.methods.distance import ByDistance, reaching
-from flexdkv.methods.pins import Pins
 from flexdkv.methods.seams import Held, KeepAll, Preview, Prompt, Selector
 from flexdkv.pattern import Pattern
 from flexdkv.pattern.quality import Quality
@@ -59,7 +58,8 @@ class Budgeted(Selector):
 
     patterns: Patterns
     budget: Budget
-    pins: Pins
+    pin: int | None  # as given to `patch`
+    default_pin: Callable[[torch.Tensor | None], int]  # from a prompt's ids
     footprints: Mapping[str, Footprint]  # of the formats to choose from, widest first
     architecture: Architecture
     heads: range
@@ -70,13 +70,13 @@ class Budgeted(Selector):
     def __post_init__(self) -> None:
         narrowest = [*self.footprints][-1]
         if self.budget.kind in ("share", "size"):
-            pin = self.pins.count or 0
+            pin = self.pin or 0
             least = self._smallest(narrowest, self.window, min(self._whole(pin), self.window))
             if least.amount > self.budget.amount and (self.budget.kind == "size" or least.amount <= 1):
                 raise ValueError(self._too_small(least, f" with pin={pin}" * (pin > 0)))
 
     def identity(self) -> object:
-        return self.patterns.identity(), self.budget, self.pins.count, self.pins.markers, [*self.footprints]
+        return self.patterns.identity(), self.budget, self.pin, [*self.footprints]
 
     def newest_kept(self) -> int:
         return min(recent for _, recent in self.patterns.geometries())
@@ -85,7 +85,7 @@ class Budgeted(Selector):
         return length > (self._least if self.budget.kind == "size" else self._whole(0))
 
     def plan(self, prompts: list[Prompt], preview: Preview) -> tuple[str, list[Selector]]:
-        pins = [min(self.pins.of(prompt), prompt.length) for prompt in prompts]
+        pins = [min(self._pin_of(prompt), prompt.length) for prompt in prompts]
         storage = self._storage(*max(zip((prompt.length for prompt in prompts), pins, strict=True)))
         return storage, [self._first(storage, *pair) for pair in zip(prompts, pins, strict=True)]
 
@@ -96,7 +96,7 @@ class Budgeted(Selector):
         return footprint.nbytes(self._counts(held), held.length, growing=True) > self._ceiling(held, 0)
 
     def for_stored(self, held: Held) -> Selector:
-        pin = max(held.frozen, self.pins.count or 0)
+        pin = max(held.frozen, self.pin or 0)
         if held.length <= pin + self._least:
             return KeepAll()
         stored = torch.from_numpy(
@@ -111,7 +111,7 @@ class Budgeted(Selector):
 
     def for_turn(self, held: Held) -> Selector:
         before, length = self._counts(held), held.length + held.coming
-        pin = max((self.pins.count or 0) - held.length, 0)
+        pin = max((self.pin or 0) - held.length, 0)
         if self.budget.kind == "size":
             fits = self._within(held.storage, length, self._size - self._reserve(held.storage))
         else:
@@ -119,6 +119,10 @@ class Budgeted(Selector):
         return self._choose(held.coming, length, pin, lambda kept: fits(before + kept))
 
     # The first turn
+
+    def _pin_of(self, prompt: Prompt) -> int:
+        given = self.pin if prompt.pin is None else prompt.pin
+        return self.default_pin(prompt.ids) if given is None else given
 
     def _storage(self, length: int, pin: int) -> str:
         names, kind = [*self.footprints], self.budget.kind
@@ -152,7 +156,7 @@ class Budgeted(Selector):
         least = self._smallest(storage, length, whole)
         if kind in ("share", "size") and least.amount > self.budget.amount:
             message = self._too_small(least, f" for {length:,} tokens of which {pin:,} are pinned")
-            if kind == "size" or (whole > self._whole(0) and (prompt.pin, self.pins.count) != (None, None)):
+            if kind == "size" or (whole > self._whole(0) and (prompt.pin, self.pin) != (None, None)):
                 raise ValueError(message)
             if whole > self._whole(0) or length >= _SHARE_HOLDS_FROM:
                 self._say("over", f"{message}, and flexdkv stores that much")

@@ -12,9 +12,8 @@ from tiny import left_padded, random_ids, random_pattern, tiny_model
 from transformers import AutoTokenizer
 
 import flexdkv
+from flexdkv.hf.pins import OPENING, DefaultPin
 from flexdkv.methods.allowance import Budget
-from flexdkv.methods.pins import OPENING, Pins
-from flexdkv.methods.seams import Prompt
 
 PATTERN = random_pattern(bins=60, block=32, sink=4, recent=64)  # reaches 1,988 tokens
 TOKEN_BYTES = 2 * 2 * 2 * 16 * 4
@@ -98,6 +97,15 @@ def test_a_size_holds_after_every_pass(first, family):
         sizes.append(cache.nbytes)
     assert 0.75 * 260_000 < max(sizes) <= 260_000
     assert stored(cache)[..., : min(first, OPENING)].all() and stored(cache)[..., -64:].all()
+
+
+@pytest.mark.parametrize("options", [{"budget": 0.1}, {"budget": "260kB"}])
+def test_beams_and_a_padded_batch_answer_as_each_prompt_does_alone(options):
+    model, rows = patched(**options), [random_ids(n, seed=n)[0] for n in (3000, 2500)]
+    ids, mask = left_padded(rows)
+    together = model.generate(ids, attention_mask=mask, max_new_tokens=4, num_beams=2)
+    for row, answer in zip(rows, together, strict=True):
+        assert torch.equal(model.generate(row[None], max_new_tokens=4, num_beams=2)[0, -4:], answer[-4:])
 
 
 def test_a_share_holds_over_a_chat_that_began_short():
@@ -203,9 +211,7 @@ def test_the_default_pin_ends_just_inside_the_first_message(name, has_system, to
     ids, before = (
         tokenizer(x, add_special_tokens=False).input_ids for x in (text, text[: text.index("Begin")])
     )
-    assert Pins(None, tokenizer).of(Prompt(len(ids), torch.tensor(ids))) - OPENING in range(
-        len(before) - 3, len(before) + 2
-    )
+    assert DefaultPin(tokenizer)(torch.tensor(ids)) - OPENING in range(len(before) - 3, len(before) + 2)
 
 
 def test_plain_text_pins_its_opening_and_a_lone_system_turn_all_of_itself():
@@ -213,6 +219,6 @@ def test_plain_text_pins_its_opening_and_a_lone_system_turn_all_of_itself():
     ids = torch.tensor(
         tokenizer.apply_chat_template([{"role": "system", "content": "Obey. " * 200}]).input_ids
     )
-    assert Pins(None, tokenizer).of(Prompt(len(ids), ids)) >= len(ids)
-    assert Pins(None, tokenizer).of(Prompt(len(ids) - 9, ids[9:])) == OPENING
-    assert Pins(None, tiny_tokenizer(chat=False)).of(Prompt(len(ids), ids)) == OPENING
+    assert DefaultPin(tokenizer)(ids) >= len(ids)
+    assert DefaultPin(tokenizer)(ids[9:]) == OPENING
+    assert DefaultPin(tiny_tokenizer(chat=False))(ids) == OPENING

@@ -11,7 +11,7 @@ import pytest
 import torch
 from learning.learning_kit import SMALL, learner_model, tiny_tokenizer
 from pages import stored
-from tiny import random_ids, random_pattern
+from tiny import random_ids, random_pattern, tiny_model
 from torchao.quantization import Int8WeightOnlyConfig, quantize_
 from transformers import AutoModelForCausalLM
 
@@ -146,8 +146,9 @@ def test_quantised_weights():
 def test_layers_without_a_backward_pass_are_scored_by_attention():
     model = learner_model()
     model.model.norm.register_forward_hook(lambda module, inputs, output: output.detach())
-    scores = calibrated(model).scores
-    assert scores.min() > 0 and scores.std() > 0
+    pattern = calibrated(model)
+    assert pattern.info["scored_by"] == "attention"
+    assert pattern.scores.min() > 0 and pattern.scores.std() > 0
 
 
 def test_offloaded_layers_and_a_tokenizer_beside_the_weights(tmp_path):
@@ -204,11 +205,24 @@ def test_own_text_is_used_and_not_stored(cache_folder):
         ({"text": "Too short."}, "fewer than the length"),
         ({"text": ["a"]}, "one string"),
         ({"tokenizer": None}, "pass tokenizer="),
+        ({"tokenizer": "gpt2"}, "must be a transformers tokenizer"),
     ],
 )
 def test_bad_arguments(options, cause):
     with pytest.raises(ValueError, match=cause):
         flexdkv.calibrate(learner_model(), **{"tokenizer": tiny_tokenizer()} | options)
+
+
+def test_another_models_tokenizer_is_refused():
+    with pytest.raises(ValueError, match="tokens that the model lacks"):
+        calibrated(tiny_model())
+
+
+def test_a_codec_takes_the_calibrated_tokens():
+    model, ids = patched(kv_dtype=flexdkv.ResidualKV(), keep=0.6), random_ids(2100)
+    cache = flexdkv.prefill(model, ids[:, :1500])
+    model.generate(ids, cache=cache, max_new_tokens=2)
+    assert any(archive.tokens for own in cache.batch.sequences[0].archives for archive in own)
 
 
 def test_a_model_without_a_tokenizer_is_refused_when_it_is_patched(tmp_path):

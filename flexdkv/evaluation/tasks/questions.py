@@ -35,7 +35,7 @@ def load(request: Request, *, generating: bool) -> Task:
     cases = [partial(_probes, request, context, generating) for context in contexts]
     for case in cases:  # a bad row should stop the run now, not hours into it
         case()
-    return Task(f"{name}={one_line(request.source.name)}", request.length, cases)
+    return Task(one_line(request.source.name), request.length, cases)
 
 
 def _texts(rows: Iterator[Row]) -> list[Text]:

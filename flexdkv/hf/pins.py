@@ -2,14 +2,14 @@
 
 import json
 import re
-from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import takewhile
 from typing import Any, NamedTuple
 
-from flexdkv.methods.seams import Prompt
+from torch import Tensor
+
+from flexdkv.hf.prompt import shared_length
 
 OPENING = 128  # tokens of the first message, where people put their instructions or their question
 _CUE = 40  # characters that identify the text before the tools
@@ -32,19 +32,15 @@ class Markers(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Pins:
-    count: int | None = None  # as given to `patch`; None finds it in each prompt
-    tokenizer: Any = None
+class DefaultPin:
+    """A chat's system turn, its tools and the opening of its first message; of other text, the opening."""
 
-    def __post_init__(self) -> None:
-        check_pin(self.count)
+    tokenizer: Any
 
-    def of(self, prompt: Prompt) -> int:
-        if (given := self.count if prompt.pin is None else prompt.pin) is not None:
-            return given
-        if prompt.ids is None or not any(self.markers):
+    def __call__(self, ids: Tensor | None) -> int:
+        if ids is None or not any(self.markers):
             return OPENING
-        text = self.tokenizer.decode(prompt.ids.tolist(), clean_up_tokenization_spaces=False)
+        text = self.tokenizer.decode(ids.tolist(), clean_up_tokenization_spaces=False)
         return len(self._encode(text[: _first_message(text, self.markers)])) + OPENING
 
     @cached_property
@@ -83,10 +79,6 @@ class Pins:
 
     def _encode(self, text: str) -> list[int]:
         return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
-
-
-def shared_length(one: Sequence[object], other: Sequence[object]) -> int:
-    return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False)))
 
 
 def check_pin(pin: object) -> None:
