@@ -13,14 +13,13 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from flexdkv.evaluation import Protocol
 from flexdkv.evaluation.journal import Journal
-from flexdkv.evaluation.methods import Bench, Method, Patched, Variant, variants_of
+from flexdkv.evaluation.methods import Bench, variants_of
 from flexdkv.evaluation.metrics import share_found
 from flexdkv.evaluation.probes import Probe
 from flexdkv.evaluation.runner import Runner
 
-STORY_TOKENS = 1200
+STORY_TOKENS = 1100
 THINGS = ["gate", "cellar", "barn", "tower", "chest", "mill", "boat", "attic"]
-SETTINGS = {"budget=0.125": {"budget": 0.125}, "budget=0.125, pin=0": {"budget": 0.125, "pin": 0}}
 
 
 def tool(thing):
@@ -67,9 +66,7 @@ def main(name, stories, folder):
     long = (ids for text in texts if len(ids := tokenizer(text).input_ids) >= STORY_TOKENS)
     Path(folder).mkdir(exist_ok=True)
     bench = Bench(model, tokenizer, None, 2048, Path(folder), lambda *_: None)
-    variants = variants_of([], [], bench) + [
-        Variant(label, None, Method(lambda *_, own=own: Patched(own))) for label, own in SETTINGS.items()
-    ]
+    variants = variants_of([], [], bench, [0.125])
     runner = Runner(bench, variants, Journal(Path(folder)), Protocol(compile=False))
     print("kind", *(variant.name for variant in variants), sep=" | ")
     for number, ids in zip(range(20), long, strict=False):

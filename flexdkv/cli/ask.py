@@ -74,7 +74,8 @@ def ask(
             check_writable(cache, "cache", overwrite=True)
         if budget is not None:
             Budget.parse(budget)  # refuses a malformed one before the weights load
-        arguments = _patch_arguments(method, pattern, codec) | {"budget": budget, "keep": keep, "pin": pin}
+        arguments = _patch_arguments(method, pattern, codec)
+        arguments.update(budget=budget, keep=keep, pin=pin)
         conversation = _open(file, model)
         for question in questions or ():
             conversation.prompt(question)  # refuses one that does not fit

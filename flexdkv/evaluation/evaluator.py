@@ -97,8 +97,8 @@ def _measure(runner: Runner, tasks: Sequence[Task], team: Team, progress: Progre
     results = []
     for number, task in enumerate(tasks):
         in_order = [outcome for index in range(len(task.cases)) for outcome in outcomes[number, index]]
-        for part in dict.fromkeys(outcome.part for outcome in in_order):
-            results += task_results(task, runner.variants, [x for x in in_order if x.part == part])
+        for column in dict.fromkeys(outcome.part for outcome in in_order):
+            results += task_results(task, runner.variants, [x for x in in_order if x.part == column])
     return results + suite_means(tasks, results)
 
 

@@ -71,7 +71,7 @@ class Footprint:
         cls, format: Format, like: torch.Tensor, heads: int, windows: tuple[int | None, ...]
     ) -> "Footprint":
         """For keys like `like` [..., D]."""
-        token = torch.ones(1, 1, like.shape[-1], dtype=like.dtype)
+        token = torch.ones(1, 1, like.shape[-1], dtype=like.dtype, device="cpu")
         constants = format.fit(
             Statistics(token, token, token[0], token.repeat(1, 2, 1), token[0, :, 0] > 0, False)
         )

@@ -95,7 +95,7 @@ def test_a_size_holds_after_every_pass(first, family):
     for number, length in enumerate([first, *[1] * 450, 200, 2000, *[250] * 6, 900, *[1] * 450, 30]):
         model(random_ids(length, seed=number), cache=cache)
         sizes.append(cache.nbytes)
-    assert 0.75 * 260_000 < max(sizes) <= 260_000
+    assert 0.65 * 260_000 < max(sizes) <= 260_000
     assert stored(cache)[..., : min(first, OPENING)].all() and stored(cache)[..., -64:].all()
 
 

@@ -207,7 +207,7 @@ def test_kvzip_scores_are_the_largest_attention_weights():
         ({"tasks": ["ruler:qa"]}, "neither a file nor a task; .*ruler:qa_1"),
         ({"lengths": [10**6]}, "past the model's window"),
         ({"samples": [1, 2, 3]}, "one for each task"),
-        ({"pattern": None}, "flexdkv learn"),
+        ({"budget": ["lots"]}, "budget must be"),
     ],
 )
 def test_bad_requests_name_the_cause(tmp_path, options, message):
