@@ -37,7 +37,7 @@ def case(number, story, tokenizer):
     thing, code = rng.choice(list(codes.items()))
     facts = [f"The code of the {name} is {value}." for name, value in codes.items()]
     system, tools, wanted, limit = [], None, [code], 14
-    if number < 8:
+    if number % 3 == 0:
         kind, sentences = "question", story.split(". ")
         for fact in facts:
             sentences.insert(rng.randrange(len(sentences)), fact[:-1])
@@ -45,7 +45,7 @@ def case(number, story, tokenizer):
         text = (
             f"Read the story below, and then tell me only this: what is the code of the {thing}?\n\n{story}"
         )
-    elif number < 14:
+    elif number % 3 == 1:
         kind, rules = "instructions", "You look after an old farm. Be brief, and give a code when asked. "
         system = [{"role": "system", "content": rules + " ".join(facts)}]
         text = f"{story}\n\nWhat is the code of the {thing}?"
