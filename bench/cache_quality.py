@@ -89,9 +89,10 @@ def eviction(text: Path, keep: float = 0.25, count: int = 2):
             }
             for part in ids.split(passes, 1):
                 model.model(part, cache=caches["as it grew"])
+            sizes = {way: cache.nbytes for way, cache in caches.items()}  # before any fork adds pages
             dense = predictions(model, caches["dense"], following)
             for way, cache in caches.items():
-                share = cache.nbytes / cache.origin.architecture.dense_bytes(length, model.dtype.itemsize)
+                share = sizes[way] / cache.origin.architecture.dense_bytes(length, model.dtype.itemsize)
                 found = sum(recalls(model, cache, *fact) for fact in facts)
                 rows.setdefault(way, []).append(
                     (share, divergence(predictions(model, cache, following), dense), found)

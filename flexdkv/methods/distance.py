@@ -3,6 +3,7 @@
 import functools
 from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor
 
 from flexdkv.architecture import Architecture
@@ -30,14 +31,14 @@ class ByDistance(Selector):
     def for_turn(self, held: Held) -> "ByDistance":
         return replace(self, pin=max(self.pin - held.length, 0))
 
+    def for_stored(self, held: Held) -> "ByDistance":
+        return replace(self, pattern=_as_windows(self._pattern_for(held.length), held.length), share=None)
+
     def keep(self, prompt: LayerPrompt) -> Tensor:
         return self.keep_stored(prompt.layer, prompt.k.shape[1])
 
     def keep_stored(self, layer: int, length: int) -> Tensor:
-        pattern = self.pattern
-        if self.share is not None and length > pattern.length:
-            pattern = _stretched(pattern, self.share, length)
-        mask = pattern.token_mask(length, layer)
+        mask = self._pattern_for(length).token_mask(length, layer)
         mask[:, : self.pin] = True
         return mask if self.heads is None else mask[self.heads.start : self.heads.stop]
 
@@ -46,6 +47,20 @@ class ByDistance(Selector):
 
     def prunes_turn(self, length: int) -> bool:
         return length > self.pattern.sink + self.pattern.recent
+
+    def _pattern_for(self, length: int) -> Pattern:
+        is_longer = self.share is not None and length > self.pattern.length
+        return _stretched(self.pattern, self.share, length) if is_longer else self.pattern
+
+
+def _as_windows(pattern: Pattern, length: int) -> Pattern:
+    """Each head's bins within `length` as one window, since a token that ages through a gap is gone for good.
+
+    A head with gaps gets an eighth fewer, which pays for the tokens that gather between two rankings.
+    """
+    bits = pattern.bits[..., : max(-(-(length - pattern.sink - pattern.recent) // pattern.block), 1)]
+    window = bits.cumprod(-1).sum(-1).maximum(bits.sum(-1) * 7 // 8)
+    return replace(pattern, bits=torch.arange(pattern.bins) < window[..., None])
 
 
 def reaching(pattern: Pattern, length: int) -> Pattern:

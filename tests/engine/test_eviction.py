@@ -140,3 +140,14 @@ def test_reserved_room_outlasts_eviction(model, device):
         model(turn, cache=cache)
     assert not stored(cache).all()
     assert cache.reservation.room >= 200
+
+
+def test_a_gap_does_not_cost_a_head_everything_beyond_it(model, device):
+    bits = torch.ones(2, 2, 58, dtype=torch.bool)
+    bits[..., 1] = False
+    pattern = Pattern(bits, 32, 32, 160)
+    cache = flexdkv.PackedCache()
+    flexdkv.patch(model, pattern, keep=round(pattern.keep, 3), compile=False)
+    for turn in random_ids(2000, device=device).split(50, 1):
+        model(turn, cache=cache)
+    assert 0.8 < stored(cache).float().mean() < pattern.keep
