@@ -64,18 +64,10 @@ class Pool:
             return
         step = max(size // 4, min(size, _DOUBLING_BYTES // (PAGE * old.keys.shape[-1] * old.keys.itemsize)))
         size = min(max(wanted, size + step) if self.is_reused else wanted, most)
-        self.layers[layer] = Pages(
-            *(
-                x if x is None else self._resized(layer, name, x, size, x.device)
-                for name, x in old._asdict().items()
-            )
-        )
+        self._place(layer, size, old.keys.device)
 
     def move(self, layer: int, device: torch.device) -> None:
-        old, moved = self.layers[layer], {}
-        for name, x in old._asdict().items():
-            moved[name] = x if x is None else self._resized(layer, name, x, len(x), device)
-        self.layers[layer] = Pages(**moved)
+        self._place(layer, len(self.layers[layer].keys), device)
 
     def shrink(self) -> None:
         for layer in self.layers:
@@ -89,6 +81,12 @@ class Pool:
     def index(self, layer: int, array: np.ndarray) -> Tensor:
         """`array` on the layer's device."""
         return torch.from_numpy(array).to(self.layers[layer].keys.device)
+
+    def _place(self, layer: int, size: int, device: torch.device) -> None:
+        held = {name: x for name, x in self.layers[layer]._asdict().items() if x is not None}
+        self.layers[layer] = Pages(
+            **{name: self._resized(layer, name, x, size, device) for name, x in held.items()}
+        )
 
     def _resized(self, layer: int, name: str, old: Tensor, size: int, device: torch.device) -> Tensor:
         shape, page_elements = (size, *old.shape[1:]), old.shape[1:].numel()

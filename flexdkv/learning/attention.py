@@ -48,7 +48,8 @@ def flex_gated_attention(
     rows = q.shape[1]
     read = _compiled_read() if devices.card_of(q.device) else _read_context
     chunks = pad(q, (0, 0, 0, -rows % _FLEX_ROWS)).split(_FLEX_ROWS, 1)
-    with torch.compiler.config.patch(recompile_limit=64):  # lengths, times the inputs that take a gradient
+    # Lengths, times the inputs that take a gradient.
+    with torch.compiler.config.patch(recompile_limit=64):  # type: ignore[attr-defined]
         parts = [read(chunk.contiguous(), bias, *context, cap, _tiles(q)) for chunk in chunks]
     out, log_sum = (torch.cat(part, 1)[:, :rows] for part in zip(*parts, strict=True))
     weights = torch.cat([log_sum[..., None], logits], -1).softmax(-1).to(v.dtype)
