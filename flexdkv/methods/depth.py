@@ -9,10 +9,11 @@ from torch import Tensor
 
 from flexdkv.architecture import Architecture
 from flexdkv.cache.archive import Archive
+from flexdkv.cache.pages import PAGE
 from flexdkv.methods.basis import channel_weights, principal_directions
 from flexdkv.methods.depth_routing import Sharing, route
 from flexdkv.methods.rotation import Rotation, split
-from flexdkv.methods.seams import BLOCK, Codec, Encoder, Launch, Strip
+from flexdkv.methods.seams import Codec, Encoder, Launch, Strip
 from flexdkv.torch_private import varying
 
 
@@ -86,9 +87,7 @@ class FreqDepthKV(Codec):
         On a short prompt those would take the whole budget, so they get at most half of it.
         """
         tokens, coded = strip.k.shape[1], strip.coded.stop - strip.coded.start
-        exact_slots = (
-            -(-(tokens - coded) // BLOCK) * BLOCK + BLOCK + 1
-        )  # with spare room, and the block lists
+        exact_slots = -(-(tokens - coded) // PAGE) * PAGE + PAGE  # with the page that takes padding
         return max((self.budget * tokens - exact_slots) / coded, self.budget / 2)
 
 

@@ -54,7 +54,7 @@ def test_unpatch_restores_the_model_exactly(method):
         ({"pattern": random_pattern(), "kv_dtype": "int3"}, "kv_dtype"),
         ({"pattern": flexdkv.ResidualKV(), "keep": 0.5}, "no budget"),
         ({"pattern": flexdkv.StructKV}, "StructKV()"),
-        ({}, "flexdkv learn"),
+        ({}, "pass tokenizer="),
     ],
 )
 def test_a_refused_patch_leaves_the_model_as_it_was(make_pair, patched, arguments, cause):
