@@ -22,7 +22,10 @@ if method != "stock":
     flexdkv.patch(model, **arguments | {"pattern": arguments["pattern"] or pattern_of(model)})
 # The fastest dense prefill, for the stock model too.
 with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION], True) if ON_GPU else nullcontext():
-    model.generate(prompt(min(length, 8192 if ON_GPU else 1100)), max_new_tokens=3)  # compiles
+    # Compiles, and reads the weights for their identity: each happens once.
+    model.generate(
+        prompt(min(length, 8192 if ON_GPU else 1100)), max_new_tokens=3, return_dict_in_generate=True
+    )
     options = {"max_new_tokens": NEW_TOKENS, "streamer": stopwatch, "return_dict_in_generate": True}
     with peak_memory(figures):
         output = synchronised(model.generate)(prompt(length), **options)

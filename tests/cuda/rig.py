@@ -63,7 +63,10 @@ def users_step(gpu, model):
 
 def _call(gpu, function, *arguments):
     """With the arguments on the card, and the weights of a module among them."""
-    module = next((x for x in arguments if isinstance(x, nn.Module)), nn.Module())
+    given = (
+        own for x in arguments for own in (x.args if isinstance(x, partial) else (x,))
+    )  # a layer's forward
+    module = next((x for x in given if isinstance(x, nn.Module)), nn.Module())
     weights = dict(module.named_parameters()) | dict(module.named_buffers())
     weights, arguments = gpu.put((weights, arguments))
     with _reparametrize_module(module, weights, tie_weights=True):

@@ -101,7 +101,8 @@ def test_the_budget_counts_everything_and_prefill_is_dense(method):
         dense = model(ids, logits_to_keep=1).logits
         output = flexdkv.patch(model, method, compile=False)(ids, logits_to_keep=1)
     assert_close(output.logits, dense)
-    assert method.budget - 0.04 < output.cache.nbytes / (4000 * 8 * 2 * 2 * 16 * 4) <= method.budget
+    unspent = 0.02 if method.basis == "pca" else 0.06  # the published modes are coarse steps
+    assert method.budget - unspent < output.cache.nbytes / (4000 * 8 * 2 * 2 * 16 * 4) <= method.budget
 
 
 def test_refusals():
