@@ -72,11 +72,11 @@ def _compiling_in_this_thread() -> Iterator[None]:
 def compiler_settings() -> Iterator[None]:
     """Around a call that may compile, in one thread at a time.
 
-    From torch 2.13, `is_compiling()` is true in every thread while one compiles. transformers and `kernels`
+    In torch 2.13, `is_compiling()` is true in every thread while one compiles. transformers and `kernels`
     then keep their per-thread state in globals, which breaks any model that another thread is running.
     """
     names, key = vars(torch.compiler), "_compile_session_context"
-    stock = names.get(key)
+    stock = names.get(key) if "_is_compiling_flag" in names else None
     try:
         if stock:
             names[key] = _compiling_in_this_thread
