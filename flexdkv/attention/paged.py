@@ -10,12 +10,10 @@ from torch import Tensor
 from flexdkv.attention.dense import Scoring
 from flexdkv.attention.flex import flex_paged_attention
 from flexdkv.attention.rows import attention_by_rows
-from flexdkv.attention.split_k import split_k_attention
+from flexdkv.attention.split_k import NO_LOGIT, split_k_attention
 from flexdkv.cache.allocator import NO_PAGE
 from flexdkv.cache.metadata import Metadata, PagedLayer
 from flexdkv.cache.pages import PAGE, Pages
-
-_NOTHING_SEEN = -1e30  # as a log-sum-exp; infinity would make NaN of a query that sees nothing
 
 
 def attend(layer: PagedLayer, positions: Tensor, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
@@ -62,6 +60,6 @@ def _attention_by_kernels(
         parts.append((exact.value[:, None, None], logit.where(seen[..., None], -torch.inf)))
     if len(parts) == 1:
         return parts[0][0]
-    shares = torch.stack([log_sum for _, log_sum in parts]).clamp(min=_NOTHING_SEEN).softmax(0)
+    shares = torch.stack([log_sum for _, log_sum in parts]).clamp(min=NO_LOGIT).softmax(0)
     first, *others = (share[..., None] * out for share, (out, _) in zip(shares, parts, strict=True))
     return sum(others, first)

@@ -13,7 +13,7 @@ from flexdkv.cache.metadata import Work
 from flexdkv.cache.pages import PAGE, Pages, widen_parts
 from flexdkv.torch_private import in_memory
 
-_FLOOR = -1e30  # the largest of no logits; finite, since -inf less -inf is NaN
+NO_LOGIT = -1e30  # the largest of no logits; finite, since -inf less -inf is NaN
 
 
 def split_k_attention(
@@ -45,7 +45,7 @@ def split_k_attention(
         seen = seen & (index >= first_visible[row][:, None, None, None])
     logits = torch.where(seen, soft_cap(logits * scale, softcap), -torch.inf)
 
-    top = in_memory(logits.amax(-1).clamp(min=_FLOOR))  # in one loop, each exp would wait for its maximum
+    top = in_memory(logits.amax(-1).clamp(min=NO_LOGIT))  # in one loop, each exp would wait for its maximum
     weights = (logits - top[..., None]).exp()
     total = weights.sum(-1)
     if pages.value_scale is not None:
@@ -85,7 +85,7 @@ def _halves(x: Tensor, dim: int) -> tuple[Tensor, ...]:
 def _merge(top: Tensor, total: Tensor, out: Tensor, by_row: Tensor) -> tuple[Tensor, Tensor]:
     """Joins the items' largest logits and summed weights [items, T, G], and their outputs [items, T, G, D]."""
     listed = by_row[..., None, None] >= 0  # -1 reads another row's item, which may be NaN
-    peak = torch.where(listed, top[by_row], _FLOOR).amax(0)
+    peak = torch.where(listed, top[by_row], NO_LOGIT).amax(0)
     share = (top[by_row] - peak).exp()
     total = torch.where(listed, share * total[by_row], 0).sum(0)  # at least 1, unless nothing is seen
     out = torch.where(listed[..., None], share[..., None] * out[by_row], 0).sum(0)

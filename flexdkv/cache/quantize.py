@@ -72,6 +72,14 @@ class Format:
         """Whether `fit` could have given these from finite keys and values."""
         return True
 
+    def example(self, width: int, dtype: torch.dtype) -> tuple[Tensor, Pages]:
+        """One head's constants and one stored token, on the host, for their shapes and dtypes."""
+        token = torch.ones(1, 1, width, dtype=dtype, device="cpu")
+        constants = self.fit(
+            Statistics(token, token, token[0], token.repeat(1, 2, 1), token[0, :, 0] > 0, False)
+        )
+        return constants, self.encode(token, token, constants)
+
     def check_dtype(self, pages: Pages, dtype: torch.dtype) -> None:
         if self == Format() and pages.keys.dtype != dtype:
             raise ValueError(f"the cache holds {pages.keys.dtype}, but the model runs in {dtype}")

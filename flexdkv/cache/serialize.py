@@ -13,7 +13,7 @@ from flexdkv.cache.batch import Batch, Boundary
 from flexdkv.cache.origin import Origin
 from flexdkv.cache.pages import PAGE, Pages
 from flexdkv.cache.pool import Pool
-from flexdkv.cache.quantize import FORMATS, Format, Statistics
+from flexdkv.cache.quantize import FORMATS, Format
 from flexdkv.cache.sequence import Sequence, stacked
 
 FORMAT_VERSION = 2
@@ -146,11 +146,7 @@ def _check_pages(layers: list[Pages], pool: Pool, width: int) -> Tensor:
     dtype, scale = layers[0].keys.dtype, layers[0].value_scale
     model_dtype = dtype if pool.format == Format() else torch.float32 if scale is None else scale.dtype
     require(model_dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64), "pages")
-    tokens = torch.ones(1, 1, width, dtype=model_dtype, device="cpu")
-    constants = pool.format.fit(
-        Statistics(tokens, tokens, tokens[:, 0], tokens.repeat(1, 2, 1), tokens[:, 0, 0] > 0, False)
-    )
-    like = pool.format.encode(tokens, tokens, constants)
+    constants, like = pool.format.example(width, model_dtype)
     for layer, pages in enumerate(layers):
         expected = like.map(lambda x: ((len(pages.keys), PAGE, *x.shape[2:]), x.dtype))  # noqa: B023
         require(pages.map(lambda x: (x.shape, x.dtype)) == expected, f"pages in layer {layer}")

@@ -11,7 +11,7 @@ import torch
 
 from flexdkv.cache.batch import REWIND
 from flexdkv.cache.pages import PAGE
-from flexdkv.cache.quantize import Format, Statistics
+from flexdkv.cache.quantize import Format
 
 _UNITS = {"b": 1} | {
     f"{letter}{suffix}": base**power
@@ -71,11 +71,8 @@ class Footprint:
         cls, format: Format, like: torch.Tensor, heads: int, windows: tuple[int | None, ...]
     ) -> "Footprint":
         """For keys like `like` [..., D]."""
-        token = torch.ones(1, 1, like.shape[-1], dtype=like.dtype, device="cpu")
-        constants = format.fit(
-            Statistics(token, token, token[0], token.repeat(1, 2, 1), token[0, :, 0] > 0, False)
-        )
-        slot = sum(x.nbytes for x in format.encode(token, token, constants).tensors())
+        constants, token = format.example(like.shape[-1], like.dtype)
+        slot = sum(x.nbytes for x in token.tensors())
         return cls(slot, constants.nbytes, heads, windows, not like.is_cpu)
 
     @property
